@@ -8,6 +8,7 @@ mod model;
 mod shapes;
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::error::Error;
 use std::fs::{self, File};
 use std::io::BufWriter;
@@ -48,22 +49,42 @@ fn write(name: &str, recipe: &str, path: &str) -> Result<(), Box<dyn Error>> {
     outcome.inspect_err(|_| drop(fs::remove_file(&partial)))
 }
 
+/// Each block adds less to the residual than is there already, as in a trained model. With one spread for all, the
+/// layers would magnify rounding until no two devices agreed.
+fn spread(name: &str, shape: &[usize]) -> f32 {
+    let keeps_size = 0.5f32.powi(shape[shape.len() - 1].ilog2() as i32 / 2);
+    match name {
+        "token_embd.weight" | "output.weight" => 1.0,
+        _ if ["ffn_down", "attn_output", "ssm_out"].iter().any(|last| name.contains(last)) => keeps_size / 4.0,
+        _ => keeps_size,
+    }
+}
+
+fn vector_value(name: &str, at: usize) -> f32 {
+    match name {
+        // Mixed signs keep a tied head from always choosing the token that it was given.
+        "output_norm.weight" => [0.02, -0.02][at % 2],
+        _ if name.ends_with("ssm_a") => -0.1,
+        _ => f32::from(!name.ends_with("bias")),
+    }
+}
+
 fn fill(Model { keys, tensors, .. }: &Model, path: &str) -> Result<(), Box<dyn Error>> {
     let mut writer = Writer::new(BufWriter::new(File::create(path)?), keys, tensors)?;
     let (mut pools, mut rng) = (HashMap::new(), fastrand::Rng::with_seed(0));
     for Listing { name, dtype, shape } in tensors {
         let mut left = dtype.bytes_for(shape.iter().product());
         if let [len] = shape[..] {
-            let value: f32 = if name.ends_with("ssm_a") { -0.1 } else { f32::from(!name.ends_with("bias")) };
-            writer.write(&value.to_le_bytes().repeat(len))?;
+            writer.write(bytemuck::cast_slice(&Vec::from_iter((0..len).map(|at| vector_value(name, at)))))?;
             continue;
         }
-        let blocks = POOL / dtype.block_bytes();
-        if !pools.contains_key(dtype) {
-            pools.insert(*dtype, seeded::tensor("pool", *dtype, &[blocks, dtype.block_len()], 0.02, 0)?);
-        }
+        let (blocks, spread) = (POOL / dtype.block_bytes(), spread(name, shape));
+        let pool = match pools.entry((*dtype, spread.to_bits())) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(seeded::tensor("", *dtype, &[blocks, dtype.block_len()], spread, 0)?),
+        };
         while left > 0 {
-            let cut = &pools[dtype].data[rng.usize(..blocks / 2) * dtype.block_bytes()..];
+            let cut = &pool.data[rng.usize(..blocks / 2) * dtype.block_bytes()..];
             writer.write(&cut[..left.min(cut.len())])?;
             left = left.saturating_sub(cut.len());
         }
