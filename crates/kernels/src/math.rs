@@ -44,7 +44,8 @@ pub fn release_next() {
     }
 }
 
-/// Waits for all earlier kernels. Before this a kernel may read only weights and the step's table, and write nothing.
+/// Waits for all earlier kernels. Before this a kernel may read only weights, the step's table and what earlier
+/// steps left, and write nothing.
 /// Every kernel must call it, even a group with no work: later kernels rely on the chain of waits.
 #[cube]
 pub fn await_earlier() {

@@ -36,3 +36,20 @@ pub fn run_start(table: &[u32], row: usize) -> usize {
 pub fn page(table: &[u32], row: usize, position: usize) -> usize {
     table[pages_at(table, row) + position / PAGE] as usize
 }
+
+/// An entry of the section of runs.
+#[derive(CubeType)]
+pub struct Run {
+    pub first: usize,
+    /// 0 if the entry is padding.
+    pub len: usize,
+    /// The slots of recurrent state that it reads and writes.
+    pub from: usize,
+    pub to: usize,
+}
+
+#[cube]
+pub fn run(runs: &[u32], index: usize) -> Run {
+    let at = index * ENTRY;
+    Run { first: runs[at] as usize, len: runs[at + 1] as usize, from: runs[at + 2] as usize, to: runs[at + 3] as usize }
+}

@@ -27,6 +27,7 @@ pub static METHODS: &[&dyn Method] = &[
     &Products { name: "experts_vectors", op: "experts", style: Style::Vectors },
     &simdgroup::Attention,
     &simdgroup::Norm,
+    &Small { name: "delta_rule_wide", op: "delta_rule", calls: small::recurrent::<8> },
     &portable::Embed,
     &portable::Input,
     &portable::Norm,
@@ -42,8 +43,8 @@ pub static METHODS: &[&dyn Method] = &[
     &Small { name: "softcap_portable", op: "softcap", calls: small::values },
     &Small { name: "gather_portable", op: "gather", calls: small::gather },
     &Small { name: "router_portable", op: "router", calls: small::router },
-    &Small { name: "conv_portable", op: "conv", calls: small::recurrent },
-    &Small { name: "delta_rule_portable", op: "delta_rule", calls: small::recurrent },
+    &Small { name: "conv_portable", op: "conv", calls: small::recurrent::<2> },
+    &Small { name: "delta_rule_portable", op: "delta_rule", calls: small::recurrent::<2> },
     &Small { name: "indexer_portable", op: "indexer", calls: small::indexer },
     &Small { name: "hyper_connection_portable", op: "hyper_connection", calls: small::hyper_connection },
 ];

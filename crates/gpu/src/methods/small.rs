@@ -99,7 +99,8 @@ pub fn hyper_connection(site: &Site) -> Option<Vec<Call>> {
     (spec.streams * spec.streams <= LANES).then(|| vec![call])
 }
 
-pub fn recurrent(site: &Site) -> Option<Vec<Call>> {
+/// `WARPS` is `DeltaRule::warps`.
+pub fn recurrent<const WARPS: usize>(site: &Site) -> Option<Vec<Call>> {
     let state = site.kept(0, site.limits.slots.max(1) * site.node().op.state_floats() * FLOAT);
     let tables = [site.table(Section::Rows), site.table(Section::Runs)];
     let inputs = site.inputs().into_iter().map(|input| site.plain(input));
@@ -110,7 +111,10 @@ pub fn recurrent(site: &Site) -> Option<Vec<Call>> {
             let kernel = Conv { channels: weight.rows(), taps: weight.cols() };
             Call::new(kernel, kernel.groups(rows, runs), &args, &[rows])
         }
-        Op::DeltaRule { spec, .. } => Call::new(DeltaRule(spec), DeltaRule(spec).groups(runs), &args, &[]),
+        Op::DeltaRule { spec, .. } => {
+            let kernel = DeltaRule { spec, warps: WARPS };
+            Call::new(kernel, kernel.groups(runs), &args, &[])
+        }
         _ => return None,
     }])
 }

@@ -4,10 +4,10 @@ use assay_formats::DType;
 use cubecl::prelude::*;
 use cubecl_core as cubecl;
 
-use super::operand::{BLOCK_BYTES, Operand, block_at, column_at, half_at};
+use super::operand::{BLOCK_BYTES, Factor, Operand, block_at, column_at, half_at};
 use super::packing::{Matrix, Part, SHRINK};
 use super::ptx::{self, times};
-use crate::math::{Floats, lane};
+use crate::math::{Floats, lane, warp};
 use crate::portable::Combine;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -48,6 +48,74 @@ pub fn weight_factor(restore: usize, #[comptime] part: Part) -> f32 {
     }
 }
 
+/// What a row of the operand is still to be multiplied by. A whole warp calls this.
+#[cube]
+fn row_factor(factors: &[f32], row: usize, #[comptime] input: Operand) -> f32 {
+    let count = comptime!(input.factors());
+    if comptime!(input.factor == Factor::Unit) {
+        factors[row]
+    } else {
+        let mut sum = 0f32;
+        #[unroll]
+        for i in 0..comptime!(count.div_ceil(32)) {
+            let at = i * 32 + lane();
+            sum += select(at < count, factors[row * count + at.min(comptime!(count - 1))], 0.0);
+        }
+        let eps = comptime!(if let Factor::Norm { eps } = input.factor { eps } else { 0.0 });
+        fma(plane_sum(sum), comptime!(1.0 / input.width as f32), eps).inverse_sqrt()
+    }
+}
+
+/// A group writes the factors of its rows at `to`, in shared memory.
+#[cube]
+pub fn share_row_factors(
+    factors: &[f32],
+    to: u32,
+    top: usize,
+    rows: usize,
+    #[comptime] eights: usize,
+    #[comptime] warps: usize,
+    #[comptime] input: Operand,
+) {
+    if comptime!(input.factor != Factor::One) {
+        if top + warp() < rows {
+            let turns = comptime!((8 * eights).div_ceil(warps));
+            // All loads come before the first store, so that they are in flight together.
+            let mut own = Array::<f32>::new(turns);
+            #[unroll]
+            for i in 0..turns {
+                own[i] = row_factor(factors, (top + i * warps + warp()).min(rows - 1), input);
+            }
+            #[unroll]
+            for i in 0..turns {
+                if lane() == 0 && i * warps + warp() < comptime!(8 * eights) {
+                    ptx::share_word(to + (i * warps + warp()) as u32 * 4, u32::reinterpret(own[i]));
+                }
+            }
+        }
+    }
+}
+
+/// What the sums of the group's eight rows from `first` are multiplied by, after `share_row_factors`.
+#[cube]
+pub fn fragment_factors(
+    restore: usize,
+    row_factors: u32,
+    first: usize,
+    #[comptime] part: Part,
+    #[comptime] input: Operand,
+) -> Floats {
+    let mut scale = Floats::new(weight_factor(restore, part));
+    if comptime!(input.factor != Factor::One) {
+        #[unroll]
+        for j in 0..4usize {
+            let factor = f32::reinterpret(ptx::shared_word(row_factors + row_of(first, j) as u32 * 4));
+            scale.insert(j, scale.extract(j) * factor);
+        }
+    }
+    scale
+}
+
 /// The output of the part that element `i` of a lane's fragment belongs to.
 #[cube]
 fn output_of(tile: usize, #[comptime] i: usize) -> usize {
@@ -76,6 +144,24 @@ pub fn read_fragment(
         out.insert(i, values[row_of(top, i).min(rows - 1) * stride + column]);
     }
     out
+}
+
+/// The residual and the gain that `finish` takes.
+#[cube]
+pub fn read_addends(
+    residual: &[f32],
+    gain: &[f32],
+    tile: usize,
+    top: usize,
+    rows: usize,
+    #[comptime] spec: Ending,
+) -> (Floats, Floats) {
+    let adds = comptime!(spec.combine == Combine::Add);
+    let normed = comptime!(adds && spec.feeds.is_some());
+    (
+        if adds { read_fragment(residual, tile, top, rows, spec.width, spec.part) } else { Floats::new(0.0) },
+        if normed { read_fragment(gain, tile, top, rows, 0usize, spec.part) } else { Floats::new(0.0) },
+    )
 }
 
 #[cube]

@@ -1,21 +1,29 @@
-//! The product for few rows, which memory bounds. Eight warps share out the records of a tile, and their sums are
+//! The product for few rows, which memory bounds. Each warp takes one slice of a tile's records, and their sums are
 //! added in order. So a row's arithmetic depends on the weights' shape alone, and not on any parameter here.
 
 use cubecl::prelude::*;
 use cubecl_core as cubecl;
 
 use super::experts::enter_block;
-use super::finish::{Product, finish, read_fragment, row_of, weight_factor};
-use super::operand::{BLOCK_BYTES, Factor, Operand, block_at};
-use super::packing::{fragment, load_chunk};
+use super::finish::{Product, finish, fragment_factors, read_fragment, share_row_factors};
+use super::operand::{BLOCK_BYTES, block_at};
+use super::packing::{Packing, fragment, load_chunk};
 use super::ptx;
 use super::ring::{self, Ring, RingShape};
 use crate::emit::{Kernel, expand};
 use crate::math::{Floats, Quad, await_earlier, lane, release_next, warp};
 use crate::portable::Combine;
 
-const WARPS: usize = 8;
-const FRAGMENT_BYTES: usize = 512;
+/// Runs of records that are summed apart.
+pub const SLICES: usize = 8;
+const WARPS: usize = SLICES;
+pub(super) const FRAGMENT_BYTES: usize = 512;
+
+/// The first record of a slice.
+#[cube]
+pub fn slice_start(slice: usize, #[comptime] records: usize) -> usize {
+    if comptime!(records % SLICES == 0) { slice * comptime!(records / SLICES) } else { slice * records / SLICES }
+}
 
 #[derive(Clone, Debug)]
 pub struct Mma {
@@ -42,7 +50,7 @@ impl Mma {
 
     /// The most turns that a warp takes.
     pub fn turns(&self) -> usize {
-        (0..self.product.matrix.parts.len()).map(|part| self.ring(part).turns()).max().unwrap_or(1)
+        (0..self.product.matrix.parts.len()).map(|part| self.ring(part).records().div_ceil(SLICES)).max().unwrap_or(1)
     }
 
     pub fn shared_bytes(&self) -> usize {
@@ -56,7 +64,6 @@ impl Mma {
             cols: product.matrix.cols,
             slots,
             tiles,
-            stride: WARPS,
             bulk,
             once,
         }
@@ -100,21 +107,51 @@ impl Kernel for Mma {
     }
 }
 
-/// What a row of the operand is still to be multiplied by. A whole warp calls this.
 #[cube]
-fn row_factor(factors: &[f32], row: usize, #[comptime] input: Operand) -> f32 {
-    let count = comptime!(input.factors());
-    if comptime!(input.factor == Factor::Unit) {
-        factors[row]
-    } else {
-        let mut sum = 0f32;
+pub fn filled(value: f32, #[comptime] fragments: usize) -> Array<Floats> {
+    let mut out = Array::<Floats>::new(fragments);
+    #[unroll]
+    for i in 0..fragments {
+        out[i] = Floats::new(value);
+    }
+    out
+}
+
+/// `load_chunk` for each record of a slot.
+#[cube]
+pub fn load_tiles(slot: u32, #[comptime] chunk: usize, #[comptime] tiles: usize, #[comptime] packing: Packing) -> Sequence<Array<u32>> {
+    let mut words = Sequence::<Array<u32>>::new();
+    #[unroll]
+    for tile in 0..tiles {
+        words.push(load_chunk(slot + comptime!((tile * packing.bytes()) as u32), chunk, packing));
+    }
+    words
+}
+
+/// Adds a quarter of a chunk to the sums of each tile and eight. The eights' activations start at `b[held]`.
+#[cube]
+pub fn multiply_quarter(
+    words: &Sequence<Array<u32>>,
+    b: &Array<Quad>,
+    #[comptime] held: usize,
+    #[comptime] quarter: usize,
+    sums: &mut Array<Floats>,
+    #[comptime] eights: usize,
+    #[comptime] packing: Packing,
+) {
+    #[unroll]
+    for step in 0..2usize {
         #[unroll]
-        for i in 0..comptime!(count.div_ceil(32)) {
-            let at = i * 32 + lane();
-            sum += select(at < count, factors[row * count + at.min(comptime!(count - 1))], 0.0);
+        for tile in 0..words.len() {
+            let a = fragment(words.index(tile), comptime!(2 * quarter + step), packing);
+            #[unroll]
+            for n in 0..eights {
+                let b0 = b[held + n].extract(comptime!(2 * step));
+                let b1 = b[held + n].extract(comptime!(2 * step + 1));
+                let at = comptime!(tile * eights + n);
+                sums[at] = ptx::mma(a, b0, b1, sums[at], comptime!(packing.bfloat()));
+            }
         }
-        let eps = comptime!(if let Factor::Norm { eps } = input.factor { eps } else { 0.0 });
-        fma(plane_sum(sum), comptime!(1.0 / input.width as f32), eps).inverse_sqrt()
     }
 }
 
@@ -133,43 +170,21 @@ fn sweep(
     let depth = comptime!(if spec.deep { chunks } else { 1 });
     let eights = comptime!(spec.eights);
     let tiles = comptime!(spec.tiles);
-    let mut sums = Array::<Floats>::new(comptime!(tiles * eights));
-    #[unroll]
-    for i in 0..comptime!(tiles * eights) {
-        sums[i] = Floats::new(0.0);
-    }
-    for turn in 0..comptime!(shape.turns()) {
-        if comptime!(shape.records() % WARPS == 0) || ring::has_turn(ring, turn, shape) {
+    let mut sums = filled(0f32, comptime!(tiles * eights));
+    let turns = comptime!(shape.records().div_ceil(SLICES));
+    for turn in 0..turns {
+        if turn < ring.turns {
             let slot = ring::take(ring, turn, shape);
-            let more = ring::has_turn(ring, turn + 1, shape);
+            let more = turn + 1 < ring.turns;
             #[unroll]
             for chunk in 0..chunks {
-                let mut words = Sequence::<Array<u32>>::new();
-                #[unroll]
-                for tile in 0..tiles {
-                    words.push(load_chunk(slot + comptime!((tile * packing.bytes()) as u32), chunk, packing));
-                }
+                let words = load_tiles(slot, chunk, tiles, packing);
                 #[unroll]
                 for quarter in 0..4usize {
                     let held = comptime!((chunk % depth * 4 + quarter) * eights);
-                    #[unroll]
-                    for step in 0..2usize {
-                        #[unroll]
-                        for tile in 0..tiles {
-                            let a = fragment(words.index(tile), comptime!(2 * quarter + step), packing);
-                            #[unroll]
-                            for n in 0..eights {
-                                let b0 = b[held + n].extract(comptime!(2 * step));
-                                let b1 = b[held + n].extract(comptime!(2 * step + 1));
-                                let at = comptime!(tile * eights + n);
-                                sums[at] = ptx::mma(a, b0, b1, sums[at], comptime!(packing.bfloat()));
-                            }
-                        }
-                    }
+                    multiply_quarter(&words, &*b, held, quarter, &mut sums, eights, packing);
                     // The registers are free, so their next contents can start on their way.
-                    let later = comptime!((chunk + depth) / chunks * WARPS * chunks + (chunk + depth) % chunks);
-                    let offset =
-                        turn * comptime!(WARPS * chunks * BLOCK_BYTES) + comptime!(later * BLOCK_BYTES + quarter * 512);
+                    let offset = (turn * chunks + comptime!(chunk + depth)) * BLOCK_BYTES + comptime!(quarter * 512);
                     if comptime!(chunk + depth < chunks) || more {
                         #[unroll]
                         for n in 0..eights {
@@ -178,7 +193,7 @@ fn sweep(
                     }
                 }
             }
-            if comptime!(shape.turns() > shape.slots || !shape.bulk) {
+            if comptime!(turns > shape.slots || !shape.bulk) {
                 ring::give_back(ring, turn, shape);
             }
         }
@@ -221,12 +236,14 @@ fn product(
         let shape = comptime!(spec.ring(part));
         let ending = comptime!(spec.product.ending(part));
         if group < comptime!(shape.part.tiles.div_ceil(spec.tiles)) {
+            let records = comptime!(shape.records());
             let ring = Ring {
                 weights: matrix,
                 slots: shared + (warp() * comptime!(spec.warp_bytes())) as u32,
                 barriers: shared + (comptime!(spec.barriers_at()) + warp() * comptime!(spec.slots * 8)) as u32,
                 tile: group * comptime!(spec.tiles),
-                first_record: warp(),
+                first_record: slice_start(warp(), records),
+                turns: slice_start(warp() + 1, records) - slice_start(warp(), records),
             };
             ring::open(&ring, shape);
 
@@ -247,7 +264,7 @@ fn product(
             #[unroll]
             for n in 0..eights {
                 let row = (top + n * 8 + lane() / 4).min(rows - 1);
-                let block = block_at(row / 8, warp().min(comptime!(shape.records() - 1)) * chunks, operand);
+                let block = block_at(row / 8, ring.first_record * chunks, operand);
                 sources[n] = ptx::global(input) + (block * BLOCK_BYTES + (row % 8 * 4 + lane() % 4) * 16) as u64;
             }
             await_earlier();
@@ -270,18 +287,7 @@ fn product(
                     }
                 }
             }
-            if comptime!(operand.factor != Factor::One) {
-                if top + warp() < rows {
-                    #[unroll]
-                    for n in 0..eights {
-                        let row = n * 8 + warp();
-                        let factor = row_factor(factors, (top + row).min(rows - 1), operand);
-                        if lane() == 0 {
-                            ptx::share_word(row_factors + row as u32 * 4, u32::reinterpret(factor));
-                        }
-                    }
-                }
-            }
+            share_row_factors(factors, row_factors, top, rows, eights, WARPS, operand);
 
             let sums = sweep(&ring, &sources, &mut b, part, spec);
             sync_plane();
@@ -302,14 +308,7 @@ fn product(
                     for other in 1..WARPS {
                         total += ptx::shared_floats(start + comptime!((other * spec.warp_bytes()) as u32));
                     }
-                    let mut scale = Floats::new(weight_factor(restore, comptime!(shape.part)));
-                    if comptime!(operand.factor != Factor::One) {
-                        #[unroll]
-                        for j in 0..4usize {
-                            let factor = f32::reinterpret(ptx::shared_word(row_factors + row_of(first, j) as u32 * 4));
-                            scale.insert(j, scale.extract(j) * factor);
-                        }
-                    }
+                    let scale = fragment_factors(restore, row_factors, first, comptime!(shape.part), operand);
                     finish(total, scale, residuals[i], gains[i], tile, top + first, rows, out, next, squares, ending);
                 }
             }

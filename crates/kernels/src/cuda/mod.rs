@@ -3,6 +3,7 @@
 //! Throughout, a lane is `4 * g + t`, as in PTX's description of fragments.
 
 mod attention;
+mod band;
 mod experts;
 mod finish;
 mod flash;
@@ -12,12 +13,14 @@ mod packing;
 mod ptx;
 mod repack;
 mod ring;
+mod stages;
 mod wgmma;
 
 pub use attention::{GeneratedAttention, PromptAttention};
+pub use band::{Band, Total};
 pub use experts::{Blocks, Collect, Deal, Scatter};
 pub use finish::Product;
-pub use mma::Mma;
+pub use mma::{Mma, SLICES};
 pub use operand::{BLOCK_BYTES, Factor, Operand, Prepare};
 pub use packing::{Matrix, Packing, Part};
 pub use repack::Repack;

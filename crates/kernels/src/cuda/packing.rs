@@ -142,6 +142,10 @@ impl Matrix {
         self.parts.iter().map(|part| part.outputs).sum()
     }
 
+    pub fn tiles(&self) -> usize {
+        self.parts.iter().map(|part| part.tiles).sum()
+    }
+
     pub fn bytes(&self) -> usize {
         self.parts.iter().map(|part| part.tiles * part.packing.records(self.cols) * part.packing.bytes()).sum()
     }

@@ -14,8 +14,6 @@ pub struct RingShape {
     pub slots: usize,
     /// Tiles that a slot holds one record of.
     pub tiles: usize,
-    /// The warp reads every `stride`th record.
-    pub stride: usize,
     /// Whether the copy engine moves the records, and not the warp's lanes.
     pub bulk: bool,
     /// Whether no other group reads the same records.
@@ -25,10 +23,6 @@ pub struct RingShape {
 impl RingShape {
     pub fn records(self) -> usize {
         self.part.packing.records(self.cols)
-    }
-
-    pub fn turns(self) -> usize {
-        self.records().div_ceil(self.stride)
     }
 
     pub fn record_bytes(self) -> usize {
@@ -43,18 +37,15 @@ pub struct Ring {
     pub barriers: u32,
     pub tile: usize,
     pub first_record: usize,
+    /// Records that the warp reads.
+    pub turns: usize,
 }
 
 #[cube]
 fn source(ring: &Ring, turn: usize, #[comptime] tile: usize, #[comptime] shape: RingShape) -> u64 {
     let own = (ring.tile + tile).min(comptime!(shape.part.tiles - 1));
-    let record = own * comptime!(shape.records()) + ring.first_record + turn * shape.stride;
+    let record = own * comptime!(shape.records()) + ring.first_record + turn;
     ring.weights + comptime!(shape.part.first_byte as u64) + record as u64 * comptime!(shape.record_bytes() as u64)
-}
-
-#[cube]
-pub fn has_turn(ring: &Ring, turn: usize, #[comptime] shape: RingShape) -> bool {
-    ring.first_record + turn * shape.stride < comptime!(shape.records())
 }
 
 #[cube]
@@ -66,7 +57,7 @@ fn slot(ring: &Ring, turn: usize, #[comptime] shape: RingShape) -> u32 {
 fn fetch(ring: &Ring, turn: usize, #[comptime] shape: RingShape) {
     let bytes = comptime!(shape.record_bytes());
     if shape.bulk {
-        if lane() == 0 && has_turn(ring, turn, shape) {
+        if lane() == 0 && turn < ring.turns {
             let barrier = ring.barriers + (turn % shape.slots * 8) as u32;
             ptx::barrier_expect(barrier, comptime!(shape.tiles * bytes));
             #[unroll]
@@ -76,7 +67,7 @@ fn fetch(ring: &Ring, turn: usize, #[comptime] shape: RingShape) {
             }
         }
     } else {
-        if has_turn(ring, turn, shape) {
+        if turn < ring.turns {
             #[unroll]
             for tile in 0..shape.tiles {
                 let to = slot(ring, turn, shape) + comptime!((tile * bytes) as u32);

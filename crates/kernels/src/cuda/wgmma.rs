@@ -10,8 +10,9 @@ use super::operand::{BLOCK_BYTES, Factor, block_at};
 use super::packing::{fragment, load_chunk};
 use super::ptx;
 use super::ring::{self, Ring, RingShape};
+use super::stages;
 use crate::emit::{Kernel, expand};
-use crate::math::{Floats, Quad, await_earlier, lane, read, release_next, thread, warp};
+use crate::math::{Floats, Quad, await_earlier, read, release_next, thread, warp};
 use crate::portable::Combine;
 
 #[derive(Clone, Debug)]
@@ -34,7 +35,7 @@ impl Wgmma {
     }
 
     pub fn shared_bytes(&self) -> usize {
-        self.stage_barriers_at() + self.stages * 16
+        self.stage_barriers_at() + self.stages * stages::BARRIER_BYTES
     }
 
     fn ring(&self, part: usize) -> RingShape {
@@ -44,7 +45,6 @@ impl Wgmma {
             cols: matrix.cols,
             slots: self.slots,
             tiles: 1,
-            stride: 1,
             bulk: true,
             once: false,
         }
@@ -62,7 +62,6 @@ impl Wgmma {
         self.stages * self.stage_bytes() + self.tiles * self.warp_bytes()
     }
 
-    /// Each stage has a barrier for its copy, and then a count of the warps that are done with it.
     fn stage_barriers_at(&self) -> usize {
         self.barriers_at() + self.tiles * self.slots * 8
     }
@@ -98,7 +97,7 @@ impl Kernel for Wgmma {
 fn fetch_stage(input: u64, shared: u32, chunk: usize, #[comptime] spec: &Wgmma) {
     let stage = (chunk % comptime!(spec.stages)) as u32;
     let bytes = comptime!(spec.stage_bytes());
-    let barrier = shared + comptime!(spec.stage_barriers_at() as u32) + stage * 16;
+    let barrier = stages::barrier(shared + comptime!(spec.stage_barriers_at() as u32), chunk, comptime!(spec.stages));
     let block = block_at(CUBE_POS_X as usize * comptime!(spec.eights), chunk, comptime!(spec.product.input));
     ptx::barrier_expect(barrier, bytes);
     ptx::copy_bulk(
@@ -194,8 +193,7 @@ fn sweep(ring: &Ring, input: u64, shared: u32, #[comptime] part: usize, #[compti
                     a[step] = settle(fragment(&words, comptime!(4 * half + step), packing));
                 }
                 if comptime!(half == 0) {
-                    ptx::barrier_wait(barriers + stage * 16, chunk / stages);
-                    sync_plane();
+                    stages::take(barriers, chunk, stages);
                 }
                 gpu_asm!("wgmma.fence.sync.aligned;");
                 #[unroll]
@@ -206,10 +204,8 @@ fn sweep(ring: &Ring, input: u64, shared: u32, #[comptime] part: usize, #[compti
                 gpu_asm!("wgmma.commit_group.sync.aligned;");
                 gpu_asm!("wgmma.wait_group.sync.aligned 1;");
                 if comptime!(half == 0) {
-                    // The last warp to finish a chunk refills its stage, so no warp waits for another.
-                    if lane() == 0 && chunk > 0 && chunk - 1 + stages < total {
-                        let count = barriers + ((chunk - 1) % stages * 16 + 8) as u32;
-                        if ptx::arrive_last::<u32>(count, comptime!(spec.tiles as u32), "shared") {
+                    if chunk > 0 && chunk - 1 + stages < total {
+                        if stages::leave(barriers, chunk - 1, stages, comptime!(spec.tiles)) {
                             fetch_stage(input, shared, chunk - 1 + stages, spec);
                         }
                     }
@@ -247,13 +243,7 @@ fn product(
         enter_block(blocks, &mut matrix, &mut rows, comptime!(8 * spec.eights), comptime!(spec.product.matrix.bytes()));
     }
     let shared = ptx::shared(comptime!(spec.shared_bytes()));
-    if thread() < comptime!(spec.stages) {
-        let barrier = shared + comptime!(spec.stage_barriers_at() as u32) + UNIT_POS_X * 16;
-        ptx::barrier_init(barrier);
-        ptx::share_word(barrier + 8, 0u32);
-        ptx::publish_barriers();
-    }
-    sync_cube();
+    stages::open(shared + comptime!(spec.stage_barriers_at() as u32), comptime!(spec.stages));
 
     #[unroll]
     for part in 0..comptime!(spec.product.matrix.parts.len()) {
@@ -268,6 +258,7 @@ fn product(
                 barriers: shared + (comptime!(spec.barriers_at()) + warp() * comptime!(spec.slots * 8)) as u32,
                 tile: group * comptime!(spec.tiles) + warp(),
                 first_record: 0usize.runtime(),
+                turns: comptime!(shape.records()).runtime(),
             };
             ring::open(&ring, shape);
             await_earlier();

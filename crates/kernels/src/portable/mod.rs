@@ -2,20 +2,22 @@
 
 mod attention;
 mod choices;
+mod conv;
+mod delta;
 mod drain;
 mod indexer;
 mod matvec;
-mod recurrent;
 mod rows;
 mod summary;
 mod values;
 
 pub use attention::Attend;
 pub use choices::{Lists, Router, Sinkhorn};
+pub use conv::Conv;
+pub use delta::DeltaRule;
 pub use drain::Drain;
 pub use indexer::{Indexing, Select};
 pub use matvec::MatVec;
-pub use recurrent::{Conv, DeltaRule};
 pub use rows::{Embed, Norm, Pick};
 pub use summary::Summary;
 pub use values::{HeadNorm, Values};

@@ -57,17 +57,17 @@ impl Method for Experts {
             let (packed, none) = (site.constant(Constant::Packed(site.value, role)), Arg::UNUSED);
             let args = [packed, blocks, from, none, none, none, results, to.map_or(none, |to| to.1), none];
             let rows = Rows { class: size, blocks: spec.most(site.class()) };
-            tiles::call(site, self.0, product, rows, &args, &[filled * size, 0])
+            tiles::calls(site, self.0, product, rows, args, [filled * size, 0])
         };
         let deal = (!spec.alone).then(|| Call::new(Deal(spec), [1; 3], &[routes, blocks, places], &[choices, filled]));
         let collect = Collect { used, width };
-        let rest = [
-            Call::new(Scatter(spec, input.0), [choices, 1, 1], &[site.plain(*x), routes, blocks, places, input.1], &[]),
-            product(FIRST, Combine::Gate(experts.activation), input, Some(hidden)),
-            product(DOWN, Combine::Keep, hidden, None),
-            Call::new(collect, collect.groups(site.rows()), &[results, routes, places, site.out()], &[]),
-        ];
-        deal.into_iter().chain(rest).collect()
+        let scatter = [site.plain(*x), routes, blocks, places, input.1];
+        let mut calls = Vec::from_iter(deal);
+        calls.push(Call::new(Scatter(spec, input.0), [choices, 1, 1], &scatter, &[]));
+        calls.extend(product(FIRST, Combine::Gate(experts.activation), input, Some(hidden)));
+        calls.extend(product(DOWN, Combine::Keep, hidden, None));
+        calls.push(Call::new(collect, collect.groups(site.rows()), &[results, routes, places, site.out()], &[]));
+        calls
     }
 
     fn tolerance(&self, site: &Site) -> f32 {

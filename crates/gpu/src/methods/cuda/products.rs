@@ -44,7 +44,7 @@ impl Method for MatMul {
         let feeds = site.feeds.map(|feed| feed.operand);
         let product = Product { matrix, input: input.operand, combine, feeds, routed: false };
         let rows = Rows { class: site.class(), blocks: 1 };
-        prepare.into_iter().chain([tiles::call(site, self.0, product, rows, &args, &words)]).collect()
+        prepare.into_iter().chain(tiles::calls(site, self.0, product, rows, args, words)).collect()
     }
 
     fn tolerance(&self, site: &Site) -> f32 {

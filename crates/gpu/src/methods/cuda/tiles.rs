@@ -1,10 +1,13 @@
 //! Chooses a product's tiles from the device's properties. No choice here changes a row's bits.
 
-use assay_kernels::cuda::{BLOCK_BYTES, Mma, Product, Wgmma};
+use assay_kernels::cuda::{BLOCK_BYTES, Band, Mma, Product, SLICES, Total, Wgmma};
 
 use super::{Unit, capability, cores};
 use crate::place::Arg;
 use crate::site::{Call, Site};
+
+/// Bytes that a core gets from L2 in a cycle.
+const L2_BYTES: usize = 36;
 
 /// About `blocks` blocks of up to `class` rows, each with weights of its own. An ordinary product has one.
 #[derive(Clone, Copy)]
@@ -13,17 +16,67 @@ pub struct Rows {
     pub blocks: usize,
 }
 
-/// The launch of `product` on the number of rows that is the first of `words`.
-pub fn call(site: &Site, unit: Unit, product: Product, rows: Rows, args: &[Arg], words: &[usize]) -> Call {
+/// The launches of `product` on the number of rows that is the first of `words`.
+pub fn calls(site: &Site, unit: Unit, product: Product, rows: Rows, mut args: [Arg; 9], words: [usize; 2]) -> Vec<Call> {
     if unit == Unit::Wgmma {
         let kernel = wgmma(site, product, rows);
         let groups = kernel.groups(words[0]);
-        Call::new(kernel, groups, args, words)
+        vec![Call::new(kernel, groups, &args, &words)]
+    } else if let Some(kernel) = band(site, &product, rows.class) {
+        let total = (kernel.splits > 1).then_some(Total(product)).map(|total| {
+            args[1] = site.scratch("slices", total.bytes(words[0]));
+            let groups = total.groups(words[0]);
+            Call::new(total, groups, &args, &words)
+        });
+        let groups = kernel.groups(words[0]);
+        [Call::new(kernel, groups, &args, &words)].into_iter().chain(total).collect()
     } else {
         let kernel = mma(site, product, rows);
         let groups = kernel.groups(words[0]);
-        Call::new(kernel, groups, args, words)
+        vec![Call::new(kernel, groups, &args, &words)]
     }
+}
+
+/// The bands that take the fewest cycles, by a rough model, unless `Mma` would take fewer.
+fn band(site: &Site, product: &Product, class: usize) -> Option<Band> {
+    /// Cycles that a warp takes to unpack a chunk of a tile, and to multiply it by eight rows.
+    const UNPACK: usize = 110;
+    const MULTIPLY: usize = 40;
+    /// Cycles that a group takes to start and end, and that `Total` takes.
+    const GROUP: usize = 2500;
+    const TOTAL: usize = 3500;
+
+    let (matrix, eights) = (&product.matrix, class.div_ceil(8).min(4));
+    if capability(site) < 90 || product.routed || !(4..=64).contains(&class) {
+        return None;
+    }
+    let (blocks, chunks) = (class.div_ceil(8 * eights), product.input.chunks());
+    let cycles = |&(warps, tiles, splits): &(usize, usize, usize)| {
+        let groups = blocks * splits * matrix.groups(matrix.parts.len(), warps * tiles);
+        let loading = (eights * BLOCK_BYTES + warps * tiles * matrix.bytes() / (matrix.tiles() * chunks)) / L2_BYTES;
+        // A core has four schedulers, and a lone warp leaves one idle half of the time.
+        let multiplying = warps.div_ceil(4).max(2) * tiles * (UNPACK + eights * MULTIPLY);
+        let reading = warps * (16 * eights + 10 * tiles);
+        let chunk = loading.max(multiplying + reading / 4);
+        groups.div_ceil(cores(site)) * (chunks.div_ceil(splits) * chunk + GROUP) + usize::from(splits > 1) * TOTAL
+    };
+    let shapes = (4..=16).flat_map(|warps| [1, 2].map(|tiles| (warps, tiles)));
+    let shapes = shapes.flat_map(|(warps, tiles)| [1, 2, 4, SLICES].map(|splits| (warps, tiles, splits)));
+    let kernel = |(warps, tiles, splits)| Band { product: product.clone(), warps, tiles, eights, splits, slots: 2, stages: 2, resident: 1 };
+    let room = site.device().shared_bytes as usize;
+    let best = shapes.filter(|&shape| kernel(shape).shared_bytes() <= room).min_by_key(cycles)?;
+
+    let narrow = mma(site, product.clone(), Rows { class, blocks: 1 });
+    let traffic = blocks * matrix.bytes() + matrix.groups(matrix.parts.len(), narrow.tiles) * class * chunks * BLOCK_BYTES / 8;
+    if traffic / (cores(site) * L2_BYTES) + GROUP < cycles(&best) {
+        return None;
+    }
+    let mut kernel = kernel(best);
+    (kernel.slots, kernel.stages) = (kernel.turns().min(6), kernel.turns().min(4));
+    while kernel.shared_bytes() > room {
+        *(if kernel.slots >= kernel.stages && kernel.slots > 2 { &mut kernel.slots } else { &mut kernel.stages }) -= 1;
+    }
+    Some(kernel)
 }
 
 fn mma(site: &Site, product: Product, Rows { class, blocks }: Rows) -> Mma {
@@ -56,8 +109,6 @@ fn mma(site: &Site, product: Product, Rows { class, blocks }: Rows) -> Mma {
 
 /// The tiles whose waves of groups take the fewest cycles, by a rough model of one chunk.
 fn wgmma(site: &Site, product: Product, Rows { class, blocks }: Rows) -> Wgmma {
-    /// Bytes that a core gets from L2 in a cycle.
-    const L2_BYTES: usize = 36;
     /// Cycles that four warps take to unpack a chunk, and to multiply it by eight rows; and that any chunk costs.
     const UNPACK: usize = 200;
     const MULTIPLY: usize = 32;
