@@ -7,6 +7,7 @@
 mod backend;
 mod check;
 mod disk;
+mod feeds;
 mod fit;
 mod machine;
 mod methods;

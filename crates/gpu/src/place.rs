@@ -10,15 +10,14 @@ pub enum Place {
     Table(Section),
     /// Plain f32 rows, in a slot of `Graph::slots`.
     Slot(usize),
-    /// The input of every second product, since a product may write the next one's while it reads its own.
-    /// Its padding is never written, and stays zero.
+    /// The input of products, in a slot of `feeds`. Its padding is never written, and stays zero.
     Operand {
-        odd: bool,
+        slot: usize,
         width: usize,
         stacked: bool,
     },
     Factors {
-        odd: bool,
+        slot: usize,
     },
     /// What a node keeps from step to step, by number.
     Kept(Value, usize),

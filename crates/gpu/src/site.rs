@@ -6,8 +6,8 @@ use std::sync::Arc;
 use assay_device::DeviceInfo;
 use assay_graph::{Graph, Limits, Node, RowKind, Value};
 use assay_kernels::Kernel;
-use assay_kernels::cuda::Operand;
 
+use crate::feeds::Feed;
 use crate::methods::Method;
 use crate::packed::Packed;
 use crate::place::{Arg, Constant, Place};
@@ -27,16 +27,6 @@ impl Call {
     pub fn new(kernel: impl Kernel + 'static, groups: [usize; 3], args: &[Arg], words: &[usize]) -> Self {
         Self { kernel: Arc::new(kernel), groups, args: args.into(), words: words.into() }
     }
-}
-
-/// An operand on its way from the stage that writes it to the product that reads it.
-#[derive(Clone, Copy, Debug)]
-pub struct Feed {
-    pub operand: Operand,
-    pub values: Arg,
-    pub factors: Arg,
-    /// A norm that the writer applies on the way. The writer then also writes its own plain rows.
-    pub norm: Option<Value>,
 }
 
 /// One node, or the sampling after the last, in a step of one shape.
@@ -112,16 +102,13 @@ impl<'a> Site<'a> {
 
     /// The plain output, if this site writes one.
     pub fn out(&self) -> Arg {
-        if self.feeds.is_some_and(|feed| feed.norm.is_none()) { Arg::UNUSED } else { self.plain(self.value) }
+        if self.feeds.is_some_and(|feed| !feed.plain) { Arg::UNUSED } else { self.plain(self.value) }
     }
 
-    /// Where this product's input lies as `operand`.
-    pub fn feed(&self, operand: Operand) -> Feed {
-        let (odd, rows) = (self.planner.is_odd_product(self.value), self.rows());
-        let place = Place::Operand { odd, width: operand.width, stacked: operand.stacked };
-        let factors =
-            Arg { place: Place::Factors { odd }, bytes: (rows * operand.factors()).max(4) * size_of::<f32>() };
-        Feed { operand, values: Arg { place, bytes: operand.bytes(rows) }, factors, norm: None }
+    /// The weight of the norm that it applies to what it feeds, that operand, and the operand's factors.
+    pub fn feeding(&self) -> [Arg; 3] {
+        let Some(feed) = self.feeds else { return [Arg::UNUSED; 3] };
+        [feed.norm.map_or(Arg::UNUSED, |norm| self.constant(Constant::Floats(norm, 0))), feed.values, feed.factors]
     }
 
     pub fn table(&self, section: Section) -> Arg {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use assay_device::{Device, DeviceInfo, Source};
+use assay_device::{Api, Device, DeviceInfo, Source};
 use assay_formats::{DType, seeded};
 use assay_graph::seeded::{Shape, attention};
 use assay_graph::{
@@ -23,7 +23,7 @@ const NARROW: Limits = Limits { prompt_rows: 1, generated_rows: 1, ..WIDE };
 
 /// Small models that between them reach every op, weight type and cache type, every size class, and heads and widths that fill
 /// no tile.
-fn seeded() -> Result<Vec<(Graph, Limits)>> {
+fn seeded(device: &DeviceInfo) -> Result<Vec<(Graph, Limits)>> {
     let heads = attention(8, 2, 128, 96, Pairing::Halves);
     let usual = Shape { rich_dtype: DType::Q6_K, attention: heads, ..Shape::small(DType::Q4_K) };
     let windowed = Attention { window: Some(41), ..attention(10, 1, 50, 22, Pairing::Halves) };
@@ -37,7 +37,9 @@ fn seeded() -> Result<Vec<(Graph, Limits)>> {
         (every_op::graph(DType::Q4_K, 1), few_rows(2)),
     ];
     let types = DType::ALL.iter().filter(|&&dtype| assay_kernels::unpacks(dtype)).map(|&dtype| (reader(dtype), NARROW));
-    models.into_iter().chain(types).map(|(graph, limits)| Ok((graph?, limits))).collect()
+    let hopper = device.cores.filter(|_| matches!(device.api, Api::Cuda(90..)));
+    let large = hopper.map(|cores| (mlp(cores as usize), Limits { prompt_rows: 1, ..WIDE }));
+    models.into_iter().chain(large).chain(types).map(|(graph, limits)| Ok((graph?, limits))).collect()
 }
 
 /// The least graph that has a weight type read by an embedding, by a gate and by a plain product.
@@ -48,6 +50,19 @@ fn reader(dtype: DType) -> Result<Graph> {
     graph.matmul(x, vec![matrix(75, 2)?, matrix(75, 3)?], Finish::Gate(Activation::Silu))?;
     let picked = graph.pick(x);
     graph.matmul(picked, vec![matrix(9, 4)?], Finish::Keep)?;
+    Ok(graph)
+}
+
+/// An MLP that is large enough, on so many cores, to be taken in bands, both whole and split.
+fn mlp(cores: usize) -> Result<Graph> {
+    let (width, hidden) = (1280, (64 * cores).next_multiple_of(256));
+    let matrix = |dtype, shape: [usize; 2], seed| seeded::tensor("large weights", dtype, &shape, 0.03, seed);
+    let mut graph = Graph::default();
+    let x = graph.embed(matrix(DType::Q4_K, [9, width], 1)?)?;
+    let x = graph.pick(x);
+    let pair = vec![matrix(DType::Q4_K, [hidden, width], 2)?, matrix(DType::Q4_K, [hidden, width], 3)?];
+    let gated = graph.matmul(x, pair, Finish::Gate(Activation::Silu))?;
+    graph.matmul(gated, vec![matrix(DType::Q6_K, [width, hidden], 4)?], Finish::Add(x))?;
     Ok(graph)
 }
 
@@ -74,7 +89,7 @@ pub fn check(device: Box<dyn Device>, graph: Option<&Graph>, options: Options) -
         let mut machine = Machine::new(device, options.cache_dir.as_deref(), options.watch);
         let kernels = all_kernels(machine.device.info(), &options.disabled)?;
         machine.build(kernels.into_values())?;
-        for (graph, limits) in seeded()? {
+        for (graph, limits) in seeded(machine.device.info())? {
             let mut planner = Planner::new(graph, machine.device.info().clone(), &options.disabled)?;
             loop {
                 verdicts.extend(check::settle(&mut machine, &mut planner, limits, false)?);
@@ -104,7 +119,7 @@ type Labelled = (std::sync::Arc<dyn assay_kernels::Kernel>, &'static str);
 
 fn all_kernels(device: &DeviceInfo, disabled: &[String]) -> Result<BTreeMap<String, Labelled>> {
     let mut kernels = BTreeMap::new();
-    for (graph, limits) in seeded()? {
+    for (graph, limits) in seeded(device)? {
         let mut planner = Planner::new(graph, device.clone(), disabled)?;
         loop {
             for (_, stage) in check::distinct(&planner, limits) {

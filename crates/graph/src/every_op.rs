@@ -74,7 +74,8 @@ impl Builder {
         let (qkv, weight) =
             (self.project(x, spec.qkv_width(), Finish::Keep)?, self.table(&[spec.qkv_width(), 4], &[0.0])?);
         let qkv = self.graph.add(Op::Conv { x: qkv, weight })?;
-        let gates = self.project(x, spec.decays() + spec.v_heads, Finish::Keep)?;
+        let low = if spec.decay_per_channel { self.project(x, WIDTH, Finish::Keep)? } else { x };
+        let gates = self.project(low, spec.decays() + spec.v_heads, Finish::Keep)?;
         let table = self.table(&[2, spec.decays()], &[-1.0, -2.0])?;
         let mixed = self.graph.add(Op::DeltaRule { qkv, gates, table, spec })?;
         let weight = self.table(&[spec.v_heads, spec.v_size], &[1.0])?;
@@ -105,16 +106,19 @@ impl Builder {
         self.graph.add(Op::Add { a: x, b: mixed })
     }
 
-    fn experts(&mut self, x: Value, spec: Routing, activation: Activation) -> Result<Value> {
+    fn experts(&mut self, residual: Value, spec: Routing, activation: Activation) -> Result<Value> {
         const COUNT: usize = 9;
-        let (logits, table) = (self.project(x, COUNT, Finish::Keep)?, self.table(&[2, COUNT], &[0.0, 1.0])?);
+        let weight = self.table(&[WIDTH], &[1.0])?;
+        let x = self.graph.norm(residual, weight, 1e-6)?;
+        let router = seeded::tensor("router", DType::F32, &[COUNT, WIDTH], 0.06, self.rng.u64(..))?;
+        let (logits, table) = (self.graph.matmul(x, vec![router], Finish::Keep)?, self.table(&[2, COUNT], &[0.0, 1.0])?);
         let routes = self.graph.add(Op::Router { logits, table, spec })?;
         let mut weights = (0..3 * COUNT).map(|_| self.matrix(WIDTH, WIDTH)).collect::<Result<Vec<_>>>()?;
         if matches!(activation, Activation::ClampedSwish(_)) {
             weights.push(self.table(&[COUNT, 3 * WIDTH], &[0.0])?);
         }
         let mixed = self.graph.add(Op::Experts { x, routes, experts: Experts { weights, activation } })?;
-        self.graph.add(Op::Add { a: x, b: mixed })
+        self.graph.add(Op::Add { a: residual, b: mixed })
     }
 
     fn hyper_connection(&mut self, streams: Value, activation: Activation) -> Result<Value> {

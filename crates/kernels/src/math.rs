@@ -61,6 +61,20 @@ pub fn begin() {
     await_earlier();
 }
 
+/// The largest of a warp's words.
+#[cube]
+pub fn largest_word(word: u32) -> u32 {
+    let capability = capability();
+    if comptime!(capability >= 80) {
+        let largest: u32;
+        let word = read::<u32>(word);
+        gpu_asm!("redux.sync.max.u32 {}, {}, 0xffffffff;", out(_) largest, in(_) word);
+        largest
+    } else {
+        plane_max(word)
+    }
+}
+
 /// Widens f16 bits. CUDA's own half type would need the toolkit's headers at run time.
 #[cube]
 pub fn from_half(bits: u16) -> f32 {

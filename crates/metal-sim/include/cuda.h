@@ -160,6 +160,13 @@ struct Thread {
         d0 = c0 + dot(both.a[row], both.b[column]), d1 = c1 + dot(both.a[row], both.b[column + 1]);
         d2 = c2 + dot(both.a[row + 8], both.b[column]), d3 = c3 + dot(both.a[row + 8], both.b[column + 1]);
     }
+    PTX void largest(u32& to, u32 word) {
+        auto words = (u32*)&operands();
+        words[own()] = word;
+        meet();
+        to = 0;
+        for (u32 lane = 0; lane < 32; lane++) to = words[lane] > to ? words[lane] : to;
+    }
     PTX void transpose(u32& to, u32 pair) {
         auto cells = (ushort(*)[8])&operands();
         u32 row = own() / 4, column = own() % 4 * 2;

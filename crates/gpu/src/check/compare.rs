@@ -202,7 +202,7 @@ pub fn judge(
         if let Some(reason) = non_finite(site, step, inputs, &found)? {
             return Ok(Verdict::failed(stage, reason));
         }
-        error(site, step, inputs, &found, past)?.max(fused_norm_error(machine, workspace, site, step, found)?)
+        error(site, step, inputs, &found, past)?.max(feed_error(machine, workspace, site, step, found)?)
     };
     let coarse = site.op != SAMPLE && site.node().op.attention().is_some_and(|spec| spec.cache == CacheType::Bits8);
     let tolerance = stage.method.map_or(0.0, |method| method.tolerance(site)) + f32::from(coarse) * BYTE_CACHE_ERROR;
@@ -216,21 +216,22 @@ pub fn judge(
     ))
 }
 
-fn fused_norm_error(
+/// The error of an operand that was written beside the plain rows `sums`.
+fn feed_error(
     machine: &mut Machine,
     workspace: &Workspace,
     site: &Site,
     step: &Step,
     sums: Vec<f32>,
 ) -> Result<f32> {
-    let Some((feed, norm)) = site.feeds.and_then(|feed| Some((feed, feed.norm?))) else { return Ok(0.0) };
-    let norm = Site::new(site.planner, site.limits, site.shape, norm);
-    let (found, expected) = (
-        forms::read_feed(machine, workspace, feed, site.rows())?,
-        whole_reference(&norm, step, &[sums], &mut Past::default())?,
-    );
-    if !assay_graph::all_finite(&expected) {
-        return Err(Error::NonFinite(norm.describe()));
+    let Some(feed) = site.feeds.filter(|feed| feed.plain) else { return Ok(0.0) };
+    let mut expected = sums;
+    if let Some(norm) = feed.norm {
+        let norm = Site::new(site.planner, site.limits, site.shape, norm);
+        expected = whole_reference(&norm, step, &[expected], &mut Past::default())?;
+        if !assay_graph::all_finite(&expected) {
+            return Err(Error::NonFinite(norm.describe()));
+        }
     }
-    Ok(worst_row(&found, &expected, site.node().width))
+    Ok(worst_row(&forms::read_feed(machine, workspace, feed, site.rows())?, &expected, site.node().width))
 }

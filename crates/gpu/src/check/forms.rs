@@ -4,8 +4,9 @@ use assay_graph::{Result, Value};
 use assay_kernels::cuda::{Factor, Operand};
 use half::{bf16, f16};
 
+use crate::feeds::Feed;
 use crate::machine::Machine;
-use crate::site::{Feed, Site};
+use crate::site::Site;
 use crate::workspace::Workspace;
 
 /// Where each column of each of the first eight rows lies. Later eights repeat the pattern further on.
@@ -72,7 +73,7 @@ pub fn read_inputs(machine: &mut Machine, workspace: &Workspace, site: &Site) ->
 
 pub fn read_output(machine: &mut Machine, workspace: &Workspace, site: &Site) -> Result<Vec<f32>> {
     match site.feeds {
-        Some(feed) if feed.norm.is_none() => read_feed(machine, workspace, feed, site.rows()),
+        Some(feed) if !feed.plain => read_feed(machine, workspace, feed, site.rows()),
         _ => workspace.read(machine, site.out()),
     }
 }

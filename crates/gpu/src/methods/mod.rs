@@ -21,6 +21,9 @@ pub static METHODS: &[&dyn Method] = &[
     &cuda::Experts(cuda::Unit::Mma),
     &cuda::AttentionMma,
     &cuda::NormOperand,
+    &cuda::ValuesOperand { name: "add_operand", op: "add" },
+    &cuda::ValuesOperand { name: "gate_operand", op: "gate" },
+    &cuda::ValuesOperand { name: "hyper_connection_operand", op: "hyper_connection" },
     &Products { name: "matmul_simdgroup", op: "matmul", style: Style::Tiles },
     &Products { name: "matmul_vectors", op: "matmul", style: Style::Vectors },
     &Products { name: "experts_simdgroup", op: "experts", style: Style::Tiles },
@@ -71,8 +74,8 @@ pub trait Method: Sync {
         None
     }
 
-    /// Whether it can write the next product's operand.
-    fn feeds(&self, _site: &Site, _operand: Operand) -> bool {
+    /// Whether it can write an operand, with or without its `plain` rows.
+    fn feeds(&self, _site: &Site, _operand: Operand, _plain: bool) -> bool {
         false
     }
 

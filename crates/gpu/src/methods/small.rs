@@ -2,6 +2,7 @@
 //! or None if the node is not one that it can run.
 
 use assay_graph::{Op, PAGE};
+use assay_kernels::cuda::Feeding;
 use assay_kernels::portable::{Conv, DeltaRule, HeadNorm, Indexing, Router, Select, Sinkhorn, Values};
 
 use super::Method;
@@ -55,7 +56,10 @@ fn input(site: &Site, index: usize) -> Arg {
 /// Launches `kernel` on input `first`, and on `b` and `c`.
 fn launch_values(site: &Site, kernel: Values, first: usize, [b, c]: [Arg; 2]) -> Call {
     let widths = [site.graph().node(site.inputs()[first]).width, site.node().width];
-    Call::new(kernel, Values::groups(widths[1], site.rows()), &[input(site, first), b, c, site.out()], &widths)
+    let args = [input(site, first), b, c, site.out()];
+    let Some(feed) = site.feeds else { return Call::new(kernel, Values::groups(widths[1], site.rows()), &args, &widths) };
+    let kernel = Feeding { values: kernel, operand: feed.operand, plain: feed.plain };
+    Call::new(kernel, kernel.groups(site.rows()), &[&args[..], &site.feeding()].concat(), &widths[..1])
 }
 
 pub fn values(site: &Site) -> Option<Vec<Call>> {

@@ -217,7 +217,7 @@ fn band(
             }
             sync_plane();
             if comptime!(spec.splits == 1) {
-                share_row_factors(factors, row_factors, top, rows, eights, comptime!(spec.warps), operand);
+                share_row_factors(factors, 0u64, row_factors, top, rows, eights, comptime!(spec.warps), comptime!(&spec.product));
             }
 
             // Adding to -0 changes no bit.
@@ -293,7 +293,7 @@ fn total(
                 total += sums[at + slice * 32];
             }
             let (added, gains) = read_addends(residual, gain, tile, top, rows, ending);
-            share_row_factors(factors, row_factors, top, rows, 1usize, comptime!(Total::WARPS), comptime!(product.input));
+            share_row_factors(factors, 0u64, row_factors, top, rows, 1usize, comptime!(Total::WARPS), product);
             sync_cube();
             if tile < comptime!(ending.part.tiles) {
                 let scale = fragment_factors(restore, row_factors, 0usize, ending.part, comptime!(product.input));

@@ -1,26 +1,28 @@
 //! Lets the ordinary products serve a mixture of experts. Each choice of a row becomes a row of its own, in a block
 //! whose rows all chose one expert. Where a row lands varies between runs, but no product's arithmetic depends on that.
 //!
-//! A block's entry is its expert and how many rows it holds. `places` gives the row of each choice.
+//! A block's entry is its expert, how many rows it holds, and the row of the step that each stands for. `places` gives
+//! the row of each choice.
 
 use cubecl::prelude::*;
 use cubecl_core as cubecl;
 
+use super::finish::Product;
 use super::operand::{Operand, column_at, half_at};
 use super::ptx;
 use crate::emit::{Kernel, expand};
-use crate::math::{await_earlier, begin, lane, thread, warp};
+use crate::math::{await_earlier, begin, lane, release_next, thread, warp};
 
 const THREADS: usize = 256;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Blocks {
     pub experts: usize,
     /// Choices that a row makes.
     pub used: usize,
     /// Rows in a block.
     pub size: usize,
-    /// Whether the step is one row. Each choice is then a block, and `Deal` is not needed.
+    /// Whether the step is one row. Each choice is then a block, and products read the routes with no `Deal`.
     pub alone: bool,
 }
 
@@ -30,33 +32,61 @@ impl Blocks {
         let choices = rows * self.used;
         choices.min(self.experts + choices / self.size)
     }
+
+    /// Words in a block's entry.
+    pub fn entry(self) -> usize {
+        2 + self.size
+    }
 }
 
 /// The weights and the end of the rows of this group's block. A group whose block is empty stops here.
+///
+/// The gate lets the next kernel start only once the blocks are known, so that the down product, which is that kernel,
+/// can load its weights early.
 #[cube]
-pub fn enter_block(
-    blocks: &[u32],
-    weights: &mut u64,
-    rows: &mut usize,
-    #[comptime] size: usize,
-    #[comptime] bytes: usize,
-) {
-    await_earlier();
+pub fn enter_block(blocks: u64, weights: &mut u64, rows: &mut usize, #[comptime] product: &Product) {
+    let spec = comptime!(product.routed.expect("only routed products have blocks"));
+    if comptime!(product.combine.is_gate()) {
+        await_earlier();
+    }
+    release_next();
     let block = CUBE_POS_X as usize;
-    let (expert, count) = (blocks[2 * block], blocks[2 * block + 1]);
+    let (expert, count) = if spec.alone {
+        (valid_expert(f32::reinterpret(ptx::load_fresh(blocks + block as u64 * 4)), spec), 1usize.runtime())
+    } else {
+        let entry = blocks + (block * comptime!(spec.entry() * 4)) as u64;
+        (ptx::load_fresh(entry) as usize, ptx::load_fresh(entry + 4) as usize)
+    };
     if count == 0 {
         terminate!();
     }
-    *weights += expert as u64 * comptime!(bytes as u64);
-    *rows = block * size + count as usize;
+    *weights += expert as u64 * comptime!(product.matrix.bytes() as u64);
+    *rows = block * spec.size + count;
 }
 
-/// The expert of a choice. It is a valid one even if the routes are not.
+/// The row of a product's operand that row `row` reads. A routed gate reads the step's own rows, unless they were
+/// scattered.
+#[cube]
+pub fn input_row(blocks: u64, row: usize, #[comptime] product: &Product) -> usize {
+    let gathers = comptime!(product.routed.filter(|_| product.combine.is_gate() && !product.input.stacked));
+    if comptime!(gathers.is_none()) {
+        row
+    } else if comptime!(gathers.is_some_and(|spec| spec.alone)) {
+        0usize.runtime()
+    } else {
+        ptx::load_fresh(blocks + (row + 2 * (CUBE_POS_X as usize + 1)) as u64 * 4) as usize
+    }
+}
+
+/// It is a valid expert even if the routes are not.
+#[cube]
+fn valid_expert(id: f32, #[comptime] spec: Blocks) -> usize {
+    usize::cast_from(id.max(0.0f32).min(comptime!(spec.experts as f32 - 1.0)))
+}
+
 #[cube]
 fn expert_of(routes: &[f32], choice: usize, #[comptime] spec: Blocks) -> usize {
-    usize::cast_from(
-        routes[choice + choice / spec.used * spec.used].max(0.0f32).min(comptime!(spec.experts as f32 - 1.0)),
-    )
+    valid_expert(routes[choice + choice / spec.used * spec.used], spec)
 }
 
 /// Fills `blocks` and `places`, in one group.
@@ -82,6 +112,7 @@ fn deal(routes: &[f32], blocks: &mut [u32], places: &mut [u32], choices: usize, 
     begin();
     let threads = comptime!(4 * THREADS);
     let size = comptime!(spec.size as u32);
+    let entry = comptime!(spec.entry());
     // Each expert's count, which then becomes its first block.
     let tally = ptx::shared(comptime!(spec.experts * 4));
     for expert in range_stepped(thread(), spec.experts, threads) {
@@ -107,22 +138,29 @@ fn deal(routes: &[f32], blocks: &mut [u32], places: &mut [u32], choices: usize, 
                 ptx::share_word(tally + expert as u32 * 4, start);
             }
             for i in 0..own {
-                blocks[2 * (start + i) as usize] = expert as u32;
-                blocks[2 * (start + i) as usize + 1] = (count - i * size).min(size);
+                blocks[entry * (start + i) as usize] = expert as u32;
+                blocks[entry * (start + i) as usize + 1] = (count - i * size).min(size);
             }
             sync_plane();
         }
         for block in range_stepped(used as usize + lane(), most, 32usize) {
-            blocks[2 * block + 1] = 0;
+            blocks[entry * block + 1] = 0;
         }
     }
     sync_cube();
     for choice in range_stepped(thread(), choices, threads) {
-        places[choice] += ptx::shared_word(tally + expert_of(routes, choice, spec) as u32 * 4) * size;
+        let place = places[choice] + ptx::shared_word(tally + expert_of(routes, choice, spec) as u32 * 4) * size;
+        places[choice] = place;
+        blocks[(place + 2 * (place / size + 1)) as usize] = (choice / spec.used) as u32;
     }
 }
 
-/// Copies each choice's row to its place in a bf16 operand. One group a choice.
+#[cube]
+fn place_of(places: &[u32], choice: usize, #[comptime] spec: Blocks) -> usize {
+    if spec.alone { choice * spec.size } else { places[choice] as usize }
+}
+
+/// Copies each choice's row to its place in a stacked operand. One group a choice.
 #[derive(Clone, Copy, Debug)]
 pub struct Scatter(pub Blocks, pub Operand);
 
@@ -136,19 +174,12 @@ impl Kernel for Scatter {
     }
 
     fn expand(&self, builder: &mut KernelBuilder) {
-        expand!(builder, scatter, [x, routes, blocks, places, out], [], *self);
+        expand!(builder, scatter, [x, places, out], [], *self);
     }
 }
 
 #[cube]
-fn scatter(
-    x: &[f32],
-    routes: &[f32],
-    blocks: &mut [u32],
-    places: &mut [u32],
-    out: &mut [u32],
-    #[comptime] kernel: Scatter,
-) {
+fn scatter(x: &[f32], places: &[u32], out: &mut [u32], #[comptime] kernel: Scatter) {
     begin();
     let spec = comptime!(kernel.0);
     let width = comptime!(kernel.1.width);
@@ -160,14 +191,7 @@ fn scatter(
         let at = choice / spec.used * width + column_at((i * THREADS + thread()) * 2).min(comptime!(width - 2));
         pairs[i] = ptx::pack(x[at], x[at + 1], true);
     }
-    let place = if spec.alone { choice * spec.size } else { places[choice] as usize };
-    if spec.alone {
-        if thread() == 0 {
-            blocks[2 * choice] = expert_of(routes, choice, spec) as u32;
-            blocks[2 * choice + 1] = 1;
-            places[choice] = place as u32;
-        }
-    }
+    let place = place_of(places, choice, spec);
     #[unroll]
     for i in 0..turns {
         let column = column_at((i * THREADS + thread()) * 2);
@@ -180,7 +204,7 @@ fn scatter(
 /// Adds each row's results, times their shares, in the order of its choices.
 #[derive(Clone, Copy, Debug)]
 pub struct Collect {
-    pub used: usize,
+    pub blocks: Blocks,
     pub width: usize,
 }
 
@@ -209,11 +233,12 @@ fn collect(results: &[f32], routes: &[f32], places: &[u32], out: &mut [f32], #[c
     begin();
     let (row, i) = (CUBE_POS_Y as usize, CUBE_POS_X as usize * THREADS + thread());
     if i < spec.width {
+        let used = comptime!(spec.blocks.used);
         let mut sum = 0f32;
         #[unroll]
-        for slot in 0..spec.used {
-            let result = results[places[row * spec.used + slot] as usize * spec.width + i];
-            sum = fma(result, routes[(2 * row + 1) * spec.used + slot], sum);
+        for slot in 0..used {
+            let result = results[place_of(places, row * used + slot, spec.blocks) * spec.width + i];
+            sum = fma(result, routes[(2 * row + 1) * used + slot], sum);
         }
         out[row * spec.width + i] = sum;
     }

@@ -4,6 +4,7 @@ use assay_formats::DType;
 use cubecl::prelude::*;
 use cubecl_core as cubecl;
 
+use super::experts::{Blocks, input_row};
 use super::operand::{BLOCK_BYTES, Factor, Operand, block_at, column_at, half_at};
 use super::packing::{Matrix, Part, SHRINK};
 use super::ptx::{self, times};
@@ -15,11 +16,11 @@ pub struct Product {
     pub matrix: Matrix,
     pub input: Operand,
     pub combine: Combine,
-    /// The operand of the next product. A gate writes it in place of plain rows. A sum with a residual writes it as
-    /// well, times the weight of the norm between them, and leaves the rest of that norm to its reader.
+    /// The operand of the next products. A gate writes it in place of plain rows, and others as well as them. With
+    /// `Factor::Norm` it holds the sums times the weight of the norm between, and leaves the rest of that to its readers.
     pub feeds: Option<Operand>,
-    /// Whether the weights are one such matrix for each expert, and a group's rows are a block of `experts`.
-    pub routed: bool,
+    /// Set if the weights are one such matrix for each expert, and a group's rows are a block.
+    pub routed: Option<Blocks>,
 }
 
 /// One part of a product.
@@ -29,6 +30,12 @@ pub struct Ending {
     pub width: usize,
     pub combine: Combine,
     pub feeds: Option<Operand>,
+}
+
+impl Ending {
+    pub fn is_normed(self) -> bool {
+        self.feeds.is_some_and(|operand| operand.factor != Factor::One)
+    }
 }
 
 impl Product {
@@ -66,17 +73,19 @@ fn row_factor(factors: &[f32], row: usize, #[comptime] input: Operand) -> f32 {
     }
 }
 
-/// A group writes the factors of its rows at `to`, in shared memory.
+/// A group writes the factors of its rows at `to`, in shared memory. `blocks` is for a routed product.
 #[cube]
 pub fn share_row_factors(
     factors: &[f32],
+    blocks: u64,
     to: u32,
     top: usize,
     rows: usize,
     #[comptime] eights: usize,
     #[comptime] warps: usize,
-    #[comptime] input: Operand,
+    #[comptime] product: &Product,
 ) {
+    let input = comptime!(product.input);
     if comptime!(input.factor != Factor::One) {
         if top + warp() < rows {
             let turns = comptime!((8 * eights).div_ceil(warps));
@@ -84,7 +93,7 @@ pub fn share_row_factors(
             let mut own = Array::<f32>::new(turns);
             #[unroll]
             for i in 0..turns {
-                own[i] = row_factor(factors, (top + i * warps + warp()).min(rows - 1), input);
+                own[i] = row_factor(factors, input_row(blocks, (top + i * warps + warp()).min(rows - 1), product), input);
             }
             #[unroll]
             for i in 0..turns {
@@ -157,7 +166,7 @@ pub fn read_addends(
     #[comptime] spec: Ending,
 ) -> (Floats, Floats) {
     let adds = comptime!(spec.combine == Combine::Add);
-    let normed = comptime!(adds && spec.feeds.is_some());
+    let normed = comptime!(spec.is_normed());
     (
         if adds { read_fragment(residual, tile, top, rows, spec.width, spec.part) } else { Floats::new(0.0) },
         if normed { read_fragment(gain, tile, top, rows, 0usize, spec.part) } else { Floats::new(0.0) },
@@ -229,7 +238,8 @@ pub fn finish(
             if row < rows && column < comptime!(spec.part.outputs) {
                 out[row * spec.width + comptime!(spec.part.first_output) + column] = values[i];
                 if feeds {
-                    let bits = ptx::pack(times(values[i], gain.extract(i)), 0.0, true) as u16;
+                    let fed = if comptime!(spec.is_normed()) { times(values[i], gain.extract(i)) } else { values[i] };
+                    let bits = ptx::pack(fed, 0.0, true) as u16;
                     next[half_at(row, column, comptime!(spec.feeds.unwrap()))] = bits;
                 }
             }
@@ -237,7 +247,7 @@ pub fn finish(
                 values[i] = select(column < comptime!(spec.part.outputs), values[i], 0.0);
             }
         }
-        if feeds {
+        if comptime!(spec.is_normed()) {
             #[unroll]
             for i in 0..2usize {
                 let mut sum = fma(values[i], values[i], times(values[i + 2], values[i + 2]));

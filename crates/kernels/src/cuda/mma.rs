@@ -4,7 +4,7 @@
 use cubecl::prelude::*;
 use cubecl_core as cubecl;
 
-use super::experts::enter_block;
+use super::experts::{enter_block, input_row};
 use super::finish::{Product, finish, fragment_factors, read_fragment, share_row_factors};
 use super::operand::{BLOCK_BYTES, block_at};
 use super::packing::{Packing, fragment, load_chunk};
@@ -216,11 +216,12 @@ fn product(
     restore: usize,
     #[comptime] spec: &Mma,
 ) {
-    release_next();
     let mut matrix = ptx::global(weights);
     let mut rows = all_rows;
-    if comptime!(spec.product.routed) {
-        enter_block(blocks, &mut matrix, &mut rows, comptime!(8 * spec.eights), comptime!(spec.product.matrix.bytes()));
+    if comptime!(spec.product.routed.is_some()) {
+        enter_block(ptx::global(blocks), &mut matrix, &mut rows, comptime!(&spec.product));
+    } else {
+        release_next();
     }
     let shared = ptx::shared(comptime!(spec.shared_bytes()));
     let operand = comptime!(spec.product.input);
@@ -254,7 +255,7 @@ fn product(
             for i in 0..owned {
                 gains[i] = Floats::new(0.0);
                 residuals[i] = Floats::new(0.0);
-                if comptime!(ending.combine == Combine::Add && ending.feeds.is_some()) {
+                if comptime!(ending.is_normed()) {
                     let tile = ring.tile + (i * WARPS + warp()) / eights;
                     gains[i] = read_fragment(gain, tile, top, rows, 0usize, comptime!(shape.part));
                 }
@@ -263,7 +264,7 @@ fn product(
             let mut sources = Array::<u64>::new(eights);
             #[unroll]
             for n in 0..eights {
-                let row = (top + n * 8 + lane() / 4).min(rows - 1);
+                let row = input_row(ptx::global(blocks), (top + n * 8 + lane() / 4).min(rows - 1), comptime!(&spec.product));
                 let block = block_at(row / 8, ring.first_record * chunks, operand);
                 sources[n] = ptx::global(input) + (block * BLOCK_BYTES + (row % 8 * 4 + lane() % 4) * 16) as u64;
             }
@@ -287,7 +288,7 @@ fn product(
                     }
                 }
             }
-            share_row_factors(factors, row_factors, top, rows, eights, WARPS, operand);
+            share_row_factors(factors, ptx::global(blocks), row_factors, top, rows, eights, WARPS, comptime!(&spec.product));
 
             let sums = sweep(&ring, &sources, &mut b, part, spec);
             sync_plane();

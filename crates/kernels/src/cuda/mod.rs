@@ -5,6 +5,7 @@
 mod attention;
 mod band;
 mod experts;
+mod feeding;
 mod finish;
 mod flash;
 mod mma;
@@ -19,6 +20,7 @@ mod wgmma;
 pub use attention::{GeneratedAttention, PromptAttention};
 pub use band::{Band, Total};
 pub use experts::{Blocks, Collect, Deal, Scatter};
+pub use feeding::Feeding;
 pub use finish::Product;
 pub use mma::{Mma, SLICES};
 pub use operand::{BLOCK_BYTES, Factor, Operand, Prepare};

@@ -90,9 +90,9 @@ pub fn column_at(place: usize) -> usize {
 pub struct Prepare {
     pub operand: Operand,
     pub eps: Option<f32>,
+    /// Whether it writes the norm's plain rows as well.
+    pub plain: bool,
 }
-
-const THREADS: usize = 256;
 
 impl Kernel for Prepare {
     fn name(&self) -> &'static str {
@@ -100,26 +100,27 @@ impl Kernel for Prepare {
     }
 
     fn threads(&self) -> usize {
-        THREADS
+        if self.operand.width > 8192 { 1024 } else { 256 }
     }
 
     fn expand(&self, builder: &mut KernelBuilder) {
-        expand!(builder, prepare, [x, gain, out, factors], [], *self);
+        expand!(builder, prepare, [x, gain, out, factors, plain], [], *self);
     }
 }
 
 #[cube]
-fn prepare(x: &[f32], gain: &[f32], out: &mut [u32], factors: &mut [f32], #[comptime] spec: Prepare) {
+fn prepare(x: &[f32], gain: &[f32], out: &mut [u32], factors: &mut [f32], plain: &mut [f32], #[comptime] spec: Prepare) {
     begin();
+    let threads = comptime!(spec.threads());
     let width = comptime!(spec.operand.width);
-    let turns = comptime!(width.next_multiple_of(CHUNK).div_ceil(2 * THREADS));
+    let turns = comptime!(width.next_multiple_of(CHUNK).div_ceil(2 * threads));
     let row = CUBE_POS_X as usize;
     let mut values = Array::<f32>::new(comptime!(2 * turns));
     let mut squares = 0f32;
     let mut size = 0f32;
     #[unroll]
     for i in 0..comptime!(2 * turns) {
-        let column = column_at((i / 2 * THREADS + thread()) * 2 + i % 2);
+        let column = column_at((i / 2 * threads + thread()) * 2 + i % 2);
         let at = column.min(comptime!(width - 1));
         let value = select(column < width, x[row * width + at], 0.0);
         squares = fma(value, value, squares);
@@ -128,12 +129,19 @@ fn prepare(x: &[f32], gain: &[f32], out: &mut [u32], factors: &mut [f32], #[comp
     }
     let mut factor = 1f32;
     if comptime!(spec.eps.is_some()) {
-        let mean = across_group(squares, false, THREADS) / comptime!(width as f32);
+        let mean = across_group(squares, false, threads) / comptime!(width as f32);
         factor = 1.0 / (mean + comptime!(spec.eps.unwrap_or(0.0))).sqrt();
+    }
+    #[unroll]
+    for i in 0..comptime!(if spec.plain { 2 * turns } else { 0 }) {
+        let column = column_at((i / 2 * threads + thread()) * 2 + i % 2);
+        if column < width {
+            plain[row * width + column] = values[i] * factor;
+        }
     }
     if comptime!(!spec.operand.bfloat()) {
         // Far below f16's largest value, and far enough above its smallest for rows with outliers.
-        let unit = unit_of(across_group(size, true, THREADS) / 4096.0);
+        let unit = unit_of(across_group(size, true, threads) / 4096.0);
         if thread() == 0 {
             factors[row] = unit * factor;
         }
@@ -141,7 +149,7 @@ fn prepare(x: &[f32], gain: &[f32], out: &mut [u32], factors: &mut [f32], #[comp
     }
     #[unroll]
     for i in 0..turns {
-        let column = column_at((i * THREADS + thread()) * 2);
+        let column = column_at((i * threads + thread()) * 2);
         if column < width {
             let pair = pack(values[2 * i] * factor, values[2 * i + 1] * factor, comptime!(spec.operand.bfloat()));
             out[half_at(row, column, spec.operand) / 2] = pair;

@@ -31,6 +31,15 @@ pub fn load_quad(address: u64) -> Quad {
     value
 }
 
+/// Passes by L1, which may hold an older value until this kernel has waited for the one before.
+#[cube]
+pub fn load_fresh(address: u64) -> u32 {
+    let value: u32;
+    let address = read::<u64>(address);
+    gpu_asm!("ld.global.cg.u32 {}, [{}];", out(_) value, in(_) address);
+    value
+}
+
 #[cube]
 pub fn store_word(address: u64, value: u32) {
     let (address, value) = (read::<u64>(address), read::<u32>(value));

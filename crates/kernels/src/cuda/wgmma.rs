@@ -236,11 +236,12 @@ fn product(
     let eights = comptime!(spec.eights);
     let registers = comptime!(4 * eights);
     gpu_asm!(".reg .f32 sum<{registers}>;");
-    release_next();
     let mut matrix = ptx::global(weights);
     let mut rows = all_rows;
-    if comptime!(spec.product.routed) {
-        enter_block(blocks, &mut matrix, &mut rows, comptime!(8 * spec.eights), comptime!(spec.product.matrix.bytes()));
+    if comptime!(spec.product.routed.is_some()) {
+        enter_block(ptx::global(blocks), &mut matrix, &mut rows, comptime!(&spec.product));
+    } else {
+        release_next();
     }
     let shared = ptx::shared(comptime!(spec.shared_bytes()));
     stages::open(shared + comptime!(spec.stage_barriers_at() as u32), comptime!(spec.stages));

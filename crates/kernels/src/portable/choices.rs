@@ -7,7 +7,7 @@ use cubecl_core as cubecl;
 
 use crate::activation::sigmoid;
 use crate::emit::{Kernel, expand};
-use crate::math::{MASKED, begin, lane};
+use crate::math::{MASKED, await_earlier, begin, lane, largest_word, release_next};
 
 /// Chooses at most 32 of `experts`, which fall into at most 32 groups.
 #[derive(Clone, Copy, Debug)]
@@ -41,31 +41,57 @@ fn place(value: f32, #[comptime] count: usize) -> usize {
     ahead
 }
 
+/// A number whose order as an integer is that of `value`. It is never 0.
+#[cube]
+fn sortable(value: f32) -> u32 {
+    let bits = u32::reinterpret(value + 0.0);
+    select(bits >> 31 == 0, bits | 0x8000_0000u32, !bits).max(1u32)
+}
+
 #[cube]
 fn router(logits: &[f32], table: &[f32], out: &mut [f32], #[comptime] experts: usize, #[comptime] spec: Routing) {
-    begin();
+    release_next();
     let row = CUBE_POS_X as usize;
     let mut scores = Shared::<[f32]>::new_slice(experts);
     let mut ranks = Shared::<[f32]>::new_slice(experts);
+    let mut gains = Shared::<[f32]>::new_slice(experts);
     let softmax = comptime!(spec.scoring == Scoring::Softmax);
+    // A lane has experts `lane`, `lane + 32` and so on.
+    let owned = comptime!(experts.div_ceil(32));
+    let last = comptime!(experts - 1);
+    let mut biases = Array::<f32>::new(owned);
+    #[unroll]
+    for j in 0..owned {
+        let i = lane() + 32 * j;
+        biases[j] = table[i.min(last)];
+        if i < experts {
+            gains[i] = table[experts + i];
+        }
+    }
+    await_earlier();
 
+    let mut own = Array::<f32>::new(owned);
     let mut top = MASKED.runtime();
-    for i in range_stepped(lane(), experts, 32usize) {
-        top = top.max(logits[row * experts + i]);
+    #[unroll]
+    for j in 0..owned {
+        own[j] = logits[row * experts + (lane() + 32 * j).min(last)];
+        top = top.max(own[j]);
     }
     top = plane_max(top);
     let mut sum = 0f32;
-    for i in range_stepped(lane(), experts, 32usize) {
-        let logit = logits[row * experts + i];
-        scores[i] = if softmax { (logit - top).exp() } else { sigmoid(logit) };
-        sum += scores[i];
+    #[unroll]
+    for j in 0..owned {
+        own[j] = if softmax { (own[j] - top).exp() } else { sigmoid(own[j]) };
+        sum += select(lane() + 32 * j < experts, own[j], 0.0);
     }
     sum = plane_sum(sum);
-    for i in range_stepped(lane(), experts, 32usize) {
-        if softmax {
-            scores[i] /= sum;
+    #[unroll]
+    for j in 0..owned {
+        let (i, score) = (lane() + 32 * j, if softmax { own[j] / sum } else { own[j] });
+        if i < experts {
+            scores[i] = score;
+            ranks[i] = score + biases[j];
         }
-        ranks[i] = scores[i] + table[i];
     }
     sync_plane();
 
@@ -89,17 +115,24 @@ fn router(logits: &[f32], table: &[f32], out: &mut [f32], #[comptime] experts: u
     }
 
     // Lane `turn` keeps the expert that wins that turn. Even among NaNs the id is a valid one.
+    let mut keys = Array::<u32>::new(owned);
+    #[unroll]
+    for j in 0..owned {
+        keys[j] = select(lane() + 32 * j < experts, sortable(ranks[(lane() + 32 * j).min(last)]), 0u32);
+    }
     let mut chosen = 0usize;
     for turn in 0..spec.used {
-        let mut best = comptime!(2.0 * MASKED).runtime();
-        let mut id = comptime!(experts - 1).runtime();
-        for i in range_stepped(lane(), experts, 32usize) {
-            id = select(ranks[i] > best, i, id);
-            best = best.max(ranks[i]);
+        let mut best = 0u32;
+        let mut id = 0usize;
+        #[unroll]
+        for j in 0..owned {
+            id = select(keys[j] > best, lane() + 32 * j, id);
+            best = best.max(keys[j]);
         }
-        let winner = plane_min(select(best == plane_max(best), id, comptime!(experts - 1)) as u32) as usize;
-        if winner % 32 == lane() {
-            ranks[winner] = comptime!(3.0 * MASKED);
+        let winner = last - largest_word(select(best == largest_word(best), last - id, 0usize) as u32) as usize;
+        #[unroll]
+        for j in 0..owned {
+            keys[j] = select(lane() + 32 * j == winner, 0u32, keys[j]);
         }
         chosen = select(turn == lane(), winner, chosen);
     }
@@ -109,7 +142,7 @@ fn router(logits: &[f32], table: &[f32], out: &mut [f32], #[comptime] experts: u
     if lane() < spec.used {
         out[at] = f32::cast_from(chosen);
         // A NaN among the logits spoils the shares, and is not just passed over.
-        out[at + spec.used] = select(sum.is_nan(), sum, score / total * table[experts + chosen]);
+        out[at + spec.used] = select(sum.is_nan(), sum, score / total * gains[chosen]);
     }
 }
 

@@ -24,5 +24,7 @@ pub use values::{HeadNorm, Values};
 
 pub use crate::product::Combine;
 
+pub(crate) use values::value;
+
 pub(crate) const WARPS: usize = 2;
 pub(crate) const THREADS: usize = WARPS * 32;

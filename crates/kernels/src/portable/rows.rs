@@ -75,13 +75,32 @@ impl Kernel for Norm {
 fn norm(x: &[f32], gain: &[f32], out: &mut [f32], #[comptime] spec: Norm) {
     begin();
     let start = CUBE_POS_X as usize * spec.width;
+    // Loads go eight at a time, so that they are in flight together.
+    let step = comptime!(8 * spec.threads);
+    let last = comptime!(spec.width - 1);
     let mut squares = 0f32;
-    for i in range_stepped(thread(), spec.width, spec.threads) {
-        squares = fma(x[start + i], x[start + i], squares);
+    for first in range_stepped(thread(), spec.width, step) {
+        #[unroll]
+        for j in 0..8usize {
+            let i = first + j * spec.threads;
+            let value = select(i < spec.width, x[start + i.min(last)], 0.0);
+            squares = fma(value, value, squares);
+        }
     }
     let factor = 1.0 / (across_group(squares, false, spec.threads) / comptime!(spec.width as f32) + spec.eps).sqrt();
-    for i in range_stepped(thread(), spec.width, spec.threads) {
-        out[start + i] = x[start + i] * factor * gain[i];
+    for first in range_stepped(thread(), spec.width, step) {
+        let mut values = Array::<f32>::new(8usize);
+        #[unroll]
+        for j in 0..8usize {
+            let i = (first + j * spec.threads).min(last);
+            values[j] = x[start + i] * factor * gain[i];
+        }
+        #[unroll]
+        for j in 0..8usize {
+            if first + j * spec.threads < spec.width {
+                out[start + first + j * spec.threads] = values[j];
+            }
+        }
     }
 }
 

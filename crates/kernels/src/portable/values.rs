@@ -7,7 +7,7 @@ use cubecl_core as cubecl;
 use super::{THREADS, WARPS};
 use crate::activation::activate;
 use crate::emit::{Kernel, expand};
-use crate::math::{begin, lane, thread, warp};
+use crate::math::{await_earlier, lane, release_next, thread, warp};
 
 /// Reads up to three inputs `a`, `b` and `c`, of which a small table may be one. Its words are the widths of `a` and
 /// of the output.
@@ -92,41 +92,46 @@ fn blend(
     sum
 }
 
+/// Value `i` of a row of the output. A gather must have a column for it.
 #[cube]
-fn values(a: &[f32], b: &[f32], c: &[f32], out: &mut [f32], a_width: usize, width: usize, #[comptime] spec: Values) {
-    begin();
-    let (row, i) = (CUBE_POS_Y as usize, CUBE_POS_X as usize * THREADS + thread());
+pub(crate) fn value(a: &[f32], b: &[f32], c: &[f32], row: usize, i: usize, a_width: usize, width: usize, #[comptime] spec: Values) -> f32 {
     let at = row * width + i;
     let number = comptime!(spec.number());
     let count = comptime!(spec.count());
     let coefficients = row * comptime!(count * (count + 2));
-    if i < width {
-        if comptime!(matches!(spec, Values::Affine { biased: true, .. })) {
-            out[at] = fma(a[at], number, b[i]);
-        } else if comptime!(matches!(spec, Values::Affine { .. })) {
-            out[at] = a[at] * number;
-        } else if comptime!(spec == Values::Add) {
-            out[at] = a[at] + b[at];
-        } else if comptime!(spec.activation().is_some()) {
-            let gate = a[row * a_width + i / (width / a_width)];
-            out[at] = activate(gate, b[at], comptime!(spec.activation().expect("this is a gate")));
-        } else if comptime!(matches!(spec, Values::Softcap(_))) {
-            // Infinity is an error upstream, and must not come out as a plausible logit.
-            let finite = u32::reinterpret(a[at]) & 0x7f80_0000 != 0x7f80_0000;
-            out[at] = select(finite, number * (a[at] / number).clamp(-20.0, 20.0).tanh(), a[at]);
-        } else if comptime!(spec == Values::Gather) {
-            if b[i] >= 0.0 {
-                out[at] = a[row * a_width + usize::cast_from(b[i])];
-            }
-        } else if comptime!(matches!(spec, Values::Read(_))) {
-            out[at] = blend(a, row * a_width + i, width, b, coefficients, 1usize, count);
-        } else if comptime!(matches!(spec, Values::Write(_))) {
-            let size = width / count;
-            let mixed = blend(a, row * width + i % size, size, b, coefficients + 2 * count + i / size, count, count);
-            out[at] = fma(b[coefficients + count + i / size], c[row * size + i % size], mixed);
-        } else {
-            out[at] = blend(a, row * a_width + i, width, b, (2 * row + 1) * count, 1usize, count);
-        }
+    if comptime!(matches!(spec, Values::Affine { biased: true, .. })) {
+        fma(a[at], number, b[i])
+    } else if comptime!(matches!(spec, Values::Affine { .. })) {
+        a[at] * number
+    } else if comptime!(spec == Values::Add) {
+        a[at] + b[at]
+    } else if comptime!(spec.activation().is_some()) {
+        activate(a[row * a_width + i / (width / a_width)], b[at], comptime!(spec.activation().expect("this is a gate")))
+    } else if comptime!(matches!(spec, Values::Softcap(_))) {
+        // Infinity is an error upstream, and must not come out as a plausible logit.
+        let finite = u32::reinterpret(a[at]) & 0x7f80_0000 != 0x7f80_0000;
+        select(finite, number * (a[at] / number).clamp(-20.0, 20.0).tanh(), a[at])
+    } else if comptime!(spec == Values::Gather) {
+        a[row * a_width + usize::cast_from(b[i])]
+    } else if comptime!(matches!(spec, Values::Read(_))) {
+        blend(a, row * a_width + i, width, b, coefficients, 1usize, count)
+    } else if comptime!(matches!(spec, Values::Write(_))) {
+        let size = width / count;
+        let mixed = blend(a, row * width + i % size, size, b, coefficients + 2 * count + i / size, count, count);
+        fma(b[coefficients + count + i / size], c[row * size + i % size], mixed)
+    } else {
+        blend(a, row * a_width + i, width, b, (2 * row + 1) * count, 1usize, count)
+    }
+}
+
+#[cube]
+fn values(a: &[f32], b: &[f32], c: &[f32], out: &mut [f32], a_width: usize, width: usize, #[comptime] spec: Values) {
+    release_next();
+    let (row, i) = (CUBE_POS_Y as usize, CUBE_POS_X as usize * THREADS + thread());
+    let wanted = if comptime!(spec == Values::Gather) { b[i.min(width - 1)] >= 0.0 } else { true.runtime() };
+    await_earlier();
+    if i < width && wanted {
+        out[row * width + i] = value(a, b, c, row, i, a_width, width, spec);
     }
 }
 
@@ -155,20 +160,29 @@ impl Kernel for HeadNorm {
 
 #[cube]
 fn head_norm(x: &[f32], gain: &[f32], out: &mut [f32], heads: usize, width: usize, #[comptime] spec: HeadNorm) {
-    begin();
+    release_next();
     let head = CUBE_POS_X as usize * WARPS + warp();
     let row = CUBE_POS_Y as usize * width;
     let (first, end) = (head * spec.size + lane(), ((head + 1) * spec.size).min(width));
+    let owned = comptime!(spec.size.div_ceil(32));
+    let mut gains = Array::<f32>::new(owned);
+    #[unroll]
+    for j in 0..owned {
+        gains[j] = gain[(first + 32 * j).min(heads * spec.size - 1)];
+    }
+    await_earlier();
+    let mut values = Array::<f32>::new(owned);
     let mut squares = 0f32;
-    for i in range_stepped(first, end, 32usize) {
-        squares = fma(x[row + i], x[row + i], squares);
+    #[unroll]
+    for j in 0..owned {
+        values[j] = select(first + 32 * j < end, x[row + (first + 32 * j).min(width - 1)], 0.0);
+        squares = fma(values[j], values[j], squares);
     }
     let factor = 1.0 / (plane_sum(squares) / comptime!(spec.size as f32) + spec.eps).sqrt();
-    for i in range_stepped(first, end, 32usize) {
-        if head < heads {
-            out[row + i] = x[row + i] * factor * gain[i];
-        } else {
-            out[row + i] = x[row + i];
+    #[unroll]
+    for j in 0..owned {
+        if first + 32 * j < end {
+            out[row + first + 32 * j] = select(head < heads, values[j] * factor * gains[j], values[j]);
         }
     }
 }

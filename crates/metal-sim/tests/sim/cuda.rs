@@ -2,9 +2,9 @@
 
 use assay_formats::{DType, seeded};
 use assay_graph::seeded::Shape;
-use assay_graph::{Finish, Graph, KernelStatus, Watch};
+use assay_graph::{Activation, Finish, Graph, KernelStatus, Limits, RowKind, Run, Want, Watch, every_op};
 
-use crate::harness::{load, options};
+use crate::harness::{LIMITS, load, load_on, logits, options, tokens};
 use crate::invariance::assert_same_bits;
 
 /// Quantised weights and their activations are rounded to bf16.
@@ -20,6 +20,47 @@ fn tuned_cuda_kernels_stay_near_the_reference_and_keep_their_bits() {
         assert_eq!(loaded.kernels_of("matmul"), products);
         assert_eq!(loaded.kernels_of("attention"), ["attention_mma"]);
         loaded.assert_near_reference(&graph, 40, TOLERANCE);
+        assert_same_bits(&mut loaded);
+    }
+}
+
+#[test]
+#[ignore = "slow"]
+fn bands_give_the_bits_of_a_lone_row() {
+    // The gate is whole bands, and the down product is split, into slices of two lengths.
+    let matrix = |dtype, shape: [usize; 2]| seeded::tensor("matrix", dtype, &shape, 0.05, 1).unwrap();
+    let mut graph = Graph::default();
+    let x = graph.embed(matrix(DType::Q8_0, [331, 256])).unwrap();
+    let x = graph.pick(x);
+    let wide = graph.gather(&[x], (0..1024).map(|column| column % 255)).unwrap();
+    let pair = vec![matrix(DType::Q4_K, [896, 1024]); 2];
+    let gated = graph.matmul(wide, pair, Finish::Gate(Activation::Silu)).unwrap();
+    let long = graph.gather(&[gated], (0..8960).map(|column| column % 895)).unwrap();
+    let sum = graph.matmul(long, vec![matrix(DType::Q6_K, [256, 8960])], Finish::Add(x)).unwrap();
+    let normed = graph.norm(sum, seeded::tensor("gain", DType::F32, &[256], 1.0, 2).unwrap(), 1e-5).unwrap();
+    graph.matmul(normed, vec![matrix(DType::Q8_0, [331, 256])], Finish::Keep).unwrap();
+
+    let limits = Limits { prompt_rows: 1, generated_rows: 32, ..LIMITS };
+    let mut loaded = load_on(assay_metal_sim::open_with_probe("sm90").unwrap(), &graph, limits).unwrap();
+    loaded.assert_untroubled();
+    let tokens = tokens(27, 1);
+    let mut step = |tokens: &[u32]| {
+        let run = Run::new(tokens, 0, &[0, 1], &[Want::Logits; 32][..tokens.len()]);
+        loaded.probe.take();
+        (logits(&mut *loaded.gpu, RowKind::Generated, &[run]).unwrap(), loaded.probe.take().dispatches)
+    };
+    let ((together, many), (alone, one)) = (step(&tokens), step(&tokens[26..]));
+    assert!(together[26] == alone[0]);
+    assert!(many["matmul_mma_band"] > many["matmul_mma_total"] && !one.contains_key("matmul_mma_band"), "{many:?} {one:?}");
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn everything_that_other_families_add_keeps_its_bits() {
+    let graph = every_op::graph(DType::Q4_K, 1).unwrap();
+    for chip in ["sm90", "sm86"] {
+        let mut loaded = load(chip, &graph);
+        loaded.assert_untroubled();
         assert_same_bits(&mut loaded);
     }
 }

@@ -57,8 +57,8 @@ impl Method for AttentionMma {
         0.01
     }
 
-    fn feeds(&self, _: &Site, operand: Operand) -> bool {
-        operand.factor == Factor::One
+    fn feeds(&self, _: &Site, operand: Operand, plain: bool) -> bool {
+        operand.factor == Factor::One && !plain
     }
 
     fn history(&self) -> usize {

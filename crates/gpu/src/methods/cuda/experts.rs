@@ -6,9 +6,10 @@ use assay_kernels::product::Combine;
 
 use super::tiles::{self, Rows};
 use super::{Unit, products};
+use crate::feeds::{Feed, OWN};
 use crate::methods::Method;
 use crate::packed::{DOWN, FIRST};
-use crate::place::{Arg, Constant, Place};
+use crate::place::{Arg, Constant};
 use crate::site::{Call, Site};
 
 pub struct Experts(pub Unit);
@@ -40,34 +41,39 @@ impl Method for Experts {
         let spec = Blocks { experts: count, used, size, alone: site.class() == 1 };
         let (choices, filled) = (site.rows() * used, spec.most(site.rows()));
 
-        let operand = |odd, width| {
-            let operand = Operand { width, stacked: self.0 == Unit::Wgmma, factor: Factor::One };
-            let place = Place::Operand { odd, width, stacked: operand.stacked };
-            (operand, Arg { place, bytes: operand.bytes(filled * size) })
-        };
-        let (input, hidden) = (operand(false, experts.weights[0].cols()), operand(true, experts.hidden()));
-        let (routes, blocks, places) =
-            (site.plain(*routes), site.scratch("blocks", choices * 8), site.scratch("places", choices * 4));
+        let operand = |width| Operand { width, stacked: self.0 == Unit::Wgmma, factor: Factor::One };
+        let (routes, places) = (site.plain(*routes), site.scratch("places", choices * 4));
+        let blocks = if spec.alone { routes } else { site.scratch("blocks", filled * spec.entry() * 4) };
         let results = site.scratch("experts' outputs", filled * size * width * size_of::<f32>());
+        let (input, prepare) = if self.0 == Unit::Mma {
+            products::input(site, operand(width))
+        } else {
+            let input = Feed::new(operand(width), filled * size, OWN[0]);
+            let args = [site.plain(*x), places, input.values];
+            (input, Some(Call::new(Scatter(spec, input.operand), [choices, 1, 1], &args, &[])))
+        };
+        let hidden = Feed::new(operand(experts.hidden()), filled * size, OWN[1]);
 
-        let product = |role: usize, combine: Combine, (input, from): (Operand, Arg), to: Option<(Operand, Arg)>| {
+        let product = |role: usize, combine: Combine, from: Feed, to: Option<Feed>| {
             let weight = &experts.weights[role];
             let matrix = Matrix::new(&[(weight.dtype, weight.rows())], weight.cols(), combine.is_gate());
-            let product = Product { matrix, input, combine, feeds: to.map(|to| to.0), routed: true };
+            let product = Product { matrix, input: from.operand, combine, feeds: to.map(|to| to.operand), routed: Some(spec) };
             let (packed, none) = (site.constant(Constant::Packed(site.value, role)), Arg::UNUSED);
-            let args = [packed, blocks, from, none, none, none, results, to.map_or(none, |to| to.1), none];
+            let args = [packed, blocks, from.values, from.factors, none, none, results, to.map_or(none, |to| to.values), none];
             let rows = Rows { class: size, blocks: spec.most(site.class()) };
             tiles::calls(site, self.0, product, rows, args, [filled * size, 0])
         };
         let deal = (!spec.alone).then(|| Call::new(Deal(spec), [1; 3], &[routes, blocks, places], &[choices, filled]));
-        let collect = Collect { used, width };
-        let scatter = [site.plain(*x), routes, blocks, places, input.1];
-        let mut calls = Vec::from_iter(deal);
-        calls.push(Call::new(Scatter(spec, input.0), [choices, 1, 1], &scatter, &[]));
+        let collect = Collect { blocks: spec, width };
+        let mut calls = Vec::from_iter(deal.into_iter().chain(prepare));
         calls.extend(product(FIRST, Combine::Gate(experts.activation), input, Some(hidden)));
         calls.extend(product(DOWN, Combine::Keep, hidden, None));
         calls.push(Call::new(collect, collect.groups(site.rows()), &[results, routes, places, site.out()], &[]));
         calls
+    }
+
+    fn operand(&self, site: &Site) -> Option<Operand> {
+        (self.0 == Unit::Mma).then(|| Operand { width: site.node().width, stacked: false, factor: Factor::One })
     }
 
     fn tolerance(&self, site: &Site) -> f32 {

@@ -2,6 +2,7 @@
 
 mod attention;
 mod experts;
+mod operands;
 mod products;
 mod tiles;
 
@@ -12,7 +13,8 @@ use crate::site::Site;
 
 pub use attention::AttentionMma;
 pub use experts::Experts;
-pub use products::{MatMul, NormOperand};
+pub use operands::{NormOperand, ValuesOperand};
+pub use products::MatMul;
 
 /// The instructions that a product uses.
 #[derive(Clone, Copy, PartialEq, Eq)]

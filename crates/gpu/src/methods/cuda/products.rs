@@ -1,12 +1,12 @@
-//! Products on matrix units, and the norms that feed them.
+//! Products on matrix units.
 
-use assay_graph::{Finish, Op, Value};
+use assay_graph::{Finish, Op};
 use assay_kernels::cuda::{Factor, Operand, Packing, Prepare, Product};
 
 use super::tiles::{self, Rows};
-use super::{Unit, capability};
+use super::Unit;
+use crate::feeds::{Feed, OWN};
 use crate::methods::Method;
-use crate::methods::portable::norm_eps;
 use crate::methods::products::combine;
 use crate::packed::{FIRST, Packed};
 use crate::place::{Arg, Constant};
@@ -29,20 +29,14 @@ impl Method for MatMul {
 
     fn calls(&self, site: &Site) -> Vec<Call> {
         let (Some((combine, residual)), Some(operand)) = (combine(site), self.operand(site)) else { return Vec::new() };
-        let input = site.fed.unwrap_or_else(|| site.feed(operand));
-        let prepare = site.fed.is_none().then(|| {
-            let args = [site.plain(site.inputs()[0]), Arg::UNUSED, input.values, input.factors];
-            Call::new(Prepare { operand, eps: None }, [site.rows(), 1, 1], &args, &[])
-        });
-        let norm = site.feeds.and_then(|feed| feed.norm);
-        let gain = norm.map_or(Arg::UNUSED, |norm| site.constant(Constant::Floats(norm, 0)));
-        let (next, squares) = site.feeds.map_or((Arg::UNUSED, Arg::UNUSED), |feed| (feed.values, feed.factors));
+        let (input, prepare) = input(site, operand);
+        let [gain, next, squares] = site.feeding();
         let packed = site.constant(Constant::Packed(site.value, FIRST));
         let args = [packed, Arg::UNUSED, input.values, input.factors, residual, gain, site.out(), next, squares];
         let words = [site.rows(), site.planner.gain(site.value).recip().to_bits() as usize];
         let matrix = Packed::new(site.graph(), site.value, FIRST).matrix.merged();
         let feeds = site.feeds.map(|feed| feed.operand);
-        let product = Product { matrix, input: input.operand, combine, feeds, routed: false };
+        let product = Product { matrix, input: input.operand, combine, feeds, routed: None };
         let rows = Rows { class: site.class(), blocks: 1 };
         prepare.into_iter().chain(tiles::calls(site, self.0, product, rows, args, words)).collect()
     }
@@ -62,15 +56,21 @@ impl Method for MatMul {
         weights.iter().all(|weight| Packing::of(weight.dtype).is_some_and(alike)).then_some(operand)
     }
 
-    fn feeds(&self, site: &Site, operand: Operand) -> bool {
-        match (&site.node().op, operand.factor) {
-            (Op::MatMul { finish: Finish::Gate(_), .. }, Factor::One) => true,
-            (Op::MatMul { finish: Finish::Add(_), weights, .. }, Factor::Norm { .. }) => {
-                self.0 == Unit::Mma && weights.len() == 1
-            }
+    fn feeds(&self, site: &Site, operand: Operand, plain: bool) -> bool {
+        match &site.node().op {
+            Op::MatMul { finish: Finish::Gate(_), .. } => operand.factor == Factor::One && !plain,
+            Op::MatMul { weights, .. } => self.0 == Unit::Mma && weights.len() == 1 && operand.bfloat() && plain,
             _ => false,
         }
     }
+}
+
+/// A site's first input as `operand`, and the launch that makes it if no earlier stage does.
+pub fn input(site: &Site, operand: Operand) -> (Feed, Option<Call>) {
+    let input = site.fed.unwrap_or_else(|| Feed::new(operand, site.rows(), OWN[0]));
+    let args = [site.plain(site.inputs()[0]), Arg::UNUSED, input.values, input.factors, Arg::UNUSED];
+    let kernel = Prepare { operand, eps: None, plain: false };
+    (input, site.fed.is_none().then(|| Call::new(kernel, [site.rows(), 1, 1], &args, &[])))
 }
 
 /// Rounding to f16 costs 0.03% of a sum, and to bf16 0.25%. Unpacking in bf16 costs 0.7%. A gate doubles these.
@@ -79,42 +79,5 @@ pub fn tolerance(site: &Site) -> f32 {
         weights if weights.iter().any(|weight| weight.dtype.is_quantized()) => 0.04,
         weights if Packing(weights[0].dtype).bfloat() => 0.015,
         _ => 0.003,
-    }
-}
-
-/// A norm that writes the operand of the product after it. Between generated products it needs no launch at all.
-pub struct NormOperand;
-
-impl Method for NormOperand {
-    fn name(&self) -> &'static str {
-        "norm_operand"
-    }
-
-    fn op(&self) -> &'static str {
-        "norm"
-    }
-
-    fn suits(&self, site: &Site) -> bool {
-        let next = Value(site.value.0 + 1);
-        capability(site) >= 80
-            && matches!(site.node().op, Op::Norm { .. })
-            && next.0 < site.graph().nodes().len()
-            && site.planner.takes_operand(site, next)
-    }
-
-    fn calls(&self, site: &Site) -> Vec<Call> {
-        let Some(feed) = site.feeds else { return Vec::new() };
-        let args =
-            [site.plain(site.inputs()[0]), site.constant(Constant::Floats(site.value, 0)), feed.values, feed.factors];
-        vec![Call::new(Prepare { operand: feed.operand, eps: Some(norm_eps(site)) }, [site.rows(), 1, 1], &args, &[])]
-    }
-
-    fn tolerance(&self, _: &Site) -> f32 {
-        // The most that rounding to bf16 changes a value.
-        1.0 / 256.0
-    }
-
-    fn feeds(&self, _: &Site, _: Operand) -> bool {
-        true
     }
 }

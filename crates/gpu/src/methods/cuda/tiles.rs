@@ -47,31 +47,32 @@ fn band(site: &Site, product: &Product, class: usize) -> Option<Band> {
     const TOTAL: usize = 3500;
 
     let (matrix, eights) = (&product.matrix, class.div_ceil(8).min(4));
-    if capability(site) < 90 || product.routed || !(4..=64).contains(&class) {
+    if capability(site) < 90 || product.routed.is_some() || !(4..=64).contains(&class) {
         return None;
     }
     let (blocks, chunks) = (class.div_ceil(8 * eights), product.input.chunks());
+    let chunk_bytes = matrix.bytes() / (matrix.tiles() * chunks);
     let cycles = |&(warps, tiles, splits): &(usize, usize, usize)| {
         let groups = blocks * splits * matrix.groups(matrix.parts.len(), warps * tiles);
-        let loading = (eights * BLOCK_BYTES + warps * tiles * matrix.bytes() / (matrix.tiles() * chunks)) / L2_BYTES;
+        let loading = (eights * BLOCK_BYTES + warps * tiles * chunk_bytes) / L2_BYTES;
         // A core has four schedulers, and a lone warp leaves one idle half of the time.
         let multiplying = warps.div_ceil(4).max(2) * tiles * (UNPACK + eights * MULTIPLY);
         let reading = warps * (16 * eights + 10 * tiles);
         let chunk = loading.max(multiplying + reading / 4);
         groups.div_ceil(cores(site)) * (chunks.div_ceil(splits) * chunk + GROUP) + usize::from(splits > 1) * TOTAL
     };
+    let room = site.device().shared_bytes as usize;
+    let Mma { tiles, resident, .. } = mma(site, product.clone(), Rows { class, blocks: 1 });
+    let loading = (class.min(32) * BLOCK_BYTES / 8 + tiles * chunk_bytes) / L2_BYTES;
+    let chunk = loading.max(tiles * (UNPACK + eights * MULTIPLY) / 4);
+    let waves = (blocks * matrix.groups(matrix.parts.len(), tiles)).div_ceil(cores(site));
+    let to_beat = waves * (chunks * chunk + GROUP / resident);
+
     let shapes = (4..=16).flat_map(|warps| [1, 2].map(|tiles| (warps, tiles)));
     let shapes = shapes.flat_map(|(warps, tiles)| [1, 2, 4, SLICES].map(|splits| (warps, tiles, splits)));
     let kernel = |(warps, tiles, splits)| Band { product: product.clone(), warps, tiles, eights, splits, slots: 2, stages: 2, resident: 1 };
-    let room = site.device().shared_bytes as usize;
-    let best = shapes.filter(|&shape| kernel(shape).shared_bytes() <= room).min_by_key(cycles)?;
-
-    let narrow = mma(site, product.clone(), Rows { class, blocks: 1 });
-    let traffic = blocks * matrix.bytes() + matrix.groups(matrix.parts.len(), narrow.tiles) * class * chunks * BLOCK_BYTES / 8;
-    if traffic / (cores(site) * L2_BYTES) + GROUP < cycles(&best) {
-        return None;
-    }
-    let mut kernel = kernel(best);
+    let better = shapes.filter(|shape| cycles(shape) < to_beat && kernel(*shape).shared_bytes() <= room);
+    let mut kernel = kernel(better.min_by_key(cycles)?);
     (kernel.slots, kernel.stages) = (kernel.turns().min(6), kernel.turns().min(4));
     while kernel.shared_bytes() > room {
         *(if kernel.slots >= kernel.stages && kernel.slots > 2 { &mut kernel.slots } else { &mut kernel.stages }) -= 1;
@@ -90,7 +91,7 @@ fn mma(site: &Site, product: Product, Rows { class, blocks }: Rows) -> Mma {
     let tiles = (blocks * product.matrix.groups(product.matrix.parts.len(), 1)).div_ceil(cores(site)).min(most);
     // Small groups leave room for the next kernel's, whose loads then keep memory busy between the two.
     // With the K types' short records, three groups that load further ahead beat four, where a core has the room.
-    let short = product.matrix.parts.iter().all(|part| part.packing.chunks() == 2) && !product.routed;
+    let short = product.matrix.parts.iter().all(|part| part.packing.chunks() == 2) && product.routed.is_none();
     let deep = (eights, tiles) == (1, 1) && short && site.device().shared_bytes >= 3 * (64 << 10);
     let (resident, slots) = match (eights, tiles) {
         _ if deep => (3, 3),
@@ -123,7 +124,7 @@ fn wgmma(site: &Site, product: Product, Rows { class, blocks }: Rows) -> Wgmma {
     };
     // The sums of a group must fit in a core's registers, and a block of experts is one group's rows.
     let allowed = |&(tiles, eights): &(usize, usize)| {
-        tiles * eights <= 256 && eights * 8 <= class && (!product.routed || eights * 8 == class)
+        tiles * eights <= 256 && eights * 8 <= class && (product.routed.is_none() || eights * 8 == class)
     };
     let shapes = [4, 8, 12, 16].into_iter().flat_map(|tiles| [2, 4, 8, 16, 32].map(|eights| (tiles, eights)));
     let (tiles, eights) = shapes.filter(allowed).min_by_key(cycles).unwrap_or((4, 2));
