@@ -4,20 +4,27 @@
     cargo build --release --workspace --bins --example seeded_model
 
 Model files are seeded noise in real shapes, written on first use. With --peer, each CPU test also runs on llama.cpp.
+On a GPU, each test's logits are held against the CPU's, with the same rows, depth and streams.
 """
 
 import argparse
+import array
 import json
+import math
 import os
+import random
 import shlex
 import statistics
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 FLOAT_RECIPES = {"f32", "f16", "bf16"}
+# Each device rounds in its own way, and the CPU takes activations to 8 bits. A wrong kernel is off by about 1.
+MOST_ERROR = 0.1
 UNTIED = {"llama-8b", "qwen3-30b-a3b", "qwen35-9b"}
 
 
@@ -120,6 +127,27 @@ def time_ours(test: Test, path: str, args: argparse.Namespace) -> dict[str, Any]
     return dict(result)
 
 
+def last_logits(test: Test, path: str, device: str, args: argparse.Namespace) -> list[float]:
+    """Those of the test's whole prompt, or of its second generated row."""
+    generated = 0 if test.name.startswith("pp") else 2
+    prompt = test.depth + (1 if generated else int(test.name[2:]))
+    # Short ids keep a long context within the limit of one argument.
+    ids = random.Random(0).choices(range(100), k=prompt + generated)
+    with tempfile.NamedTemporaryFile() as out:
+        command = [args.assay, "logits", path, "--device", device, "--out", out.name, "--ids", ",".join(map(str, ids))]
+        command += ["--prompt-len", str(prompt), "--from", str(len(ids) - 1), "--threads", str(args.threads)]
+        output([*command, "--streams", str(1 if device == "cpu" else test.streams)])
+        return list(array.array("f", Path(out.name).read_bytes().split(b"\n", 1)[1]))
+
+
+def error_from_cpu(test: Test, path: str, args: argparse.Namespace) -> float:
+    ours, cpu = (last_logits(test, path, device, args) for device in (args.device, "cpu"))
+    error = math.dist(ours, cpu) / math.hypot(*cpu)
+    if not error <= MOST_ERROR:
+        raise RuntimeError(f"{test.shape} {test.recipe} {test.label()}: the logits are {error:.0%} from the CPU's")
+    return error
+
+
 def time_peer(test: Test, path: str, args: argparse.Namespace) -> float:
     numbers = [test.name[2:], test.depth, test.streams, test.threads or args.threads, args.runs]
     command = [sys.executable, str(ROOT / "scripts/time_llama_cpp.py"), path, test.name[:2], *map(str, numbers)]
@@ -158,8 +186,9 @@ def row(test: Test, args: argparse.Namespace) -> list[str]:
     ratio = ours / peer if peer else None
     reached = ratio if args.device == "cpu" else ours
     target = number(test.target) + (" (missed)" if test.target and reached and reached < test.target else "")
-    figures = [number(ours), number(peer), f"{ratio:.2f}" if ratio else "", target]
-    return [f"{test.shape} {test.recipe.upper()}", test.label(), *figures, number(limit(test, path, result, args))]
+    figures = [number(ours), number(peer), f"{ratio:.2f}" if ratio else "", target, number(limit(test, path, result, args))]
+    error = [f"{error_from_cpu(test, path, args):.1%}"] if args.device != "cpu" else []
+    return [f"{test.shape} {test.recipe.upper()}", test.label(), *figures, *error]
 
 
 def main() -> None:
@@ -183,7 +212,8 @@ def main() -> None:
     if min(args.runs, args.rounds) < 1:
         parser.error("--runs and --rounds are at least 1")
 
-    print("| Model | Test | assay | llama.cpp | Ratio | Target | Limit |\n|---|---|---:|---:|---:|---:|---:|")
+    columns = ["assay", "llama.cpp", "Ratio", "Target", "Limit"] + ["From the CPU"] * (args.device != "cpu")
+    print(f"| Model | Test | {' | '.join(columns)} |\n|---|---|{'---:|' * len(columns)}")
     failed = False
     for test in suite(args.suite, args.device == "cpu"):
         if args.only.lower() in f"{test.shape} {test.recipe} {test.label()}":

@@ -4,7 +4,7 @@ use assay_formats::DType;
 use assay_graph::reference::{Reference, matmul_column, relative_error};
 use assay_graph::seeded::{self, Shape};
 use assay_graph::{
-    Graph, HostBackend, HostOps, KernelCheck, KernelStatus, Limits, Op, PAGE, Pairing, RowKind, Run, Sliding, Step,
+    CacheType, Graph, HostBackend, HostOps, KernelCheck, KernelStatus, Limits, Op, PAGE, Pairing, RowKind, Run, Sliding, Step,
     Value, Want, every_op,
 };
 
@@ -45,6 +45,7 @@ fn check_on(target: Target, model: Option<&ModelFiles>, options: &Options) -> Re
         load::fit(files, files.outline(), None, &target, &Options { window: Some(LIMITS.window), ..options.clone() })?;
     }
     let graph = model.map(|files| files.checkpoint().graph(files.default_window())).transpose()?;
+    let graph = graph.map(|graph| graph.with_cache(options.cache_type));
     let host = match target {
         Target::Host(host) => host,
         Target::Gpu(gpu) => return check_gpu(gpu, graph.as_ref(), options),
@@ -58,16 +59,17 @@ fn check_on(target: Target, model: Option<&ModelFiles>, options: &Options) -> Re
     Ok(report)
 }
 
-/// Every weight type, with attention of several shapes among them, and every op.
+/// Every weight type, with attention of several shapes among them, every op, and an 8-bit cache.
 fn seeded_graphs() -> Result<Vec<Graph>> {
     let heads = [(4, 2, 64, 64), (8, 1, 128, 96), (2, 2, 192, 128), (8, 4, 80, 32)];
-    let graph = |(seed, &dtype): (usize, &DType)| {
+    let graph = |(seed, &dtype): (usize, &DType)| -> Result<Graph> {
         let (heads, kv_heads, k_size, v_size) = heads[seed % heads.len()];
         let pairing = [Pairing::Adjacent, Pairing::Halves][seed / 4 % 2];
         let attention = seeded::attention(heads, kv_heads, k_size, v_size, pairing);
         Ok(Shape { layers: 1, attention, ..Shape::small(dtype) }.graph(seed as u64)?)
     };
-    DType::ALL.iter().enumerate().map(graph).chain([Ok(every_op::graph(DType::Q8_0, 1)?)]).collect()
+    let others = [every_op::graph(DType::Q8_0, 1)?, graph((1, &DType::F16))?.with_cache(CacheType::Bits8)];
+    DType::ALL.iter().enumerate().map(graph).chain(others.map(Ok)).collect()
 }
 
 /// Gives the reference each node's real inputs, so that an error is charged to the node that made it.
@@ -140,6 +142,7 @@ fn tolerance(op: &Op, trained: bool) -> f32 {
             Op::MatMul { .. } | Op::HeadMatMul { .. } | Op::Experts { .. } => {
                 if op.weights().iter().any(|weight| weight.dtype.is_quantized()) { 0.05 } else { 0.02 }
             }
+            _ if op.attention().is_some_and(|spec| spec.cache == CacheType::Bits8) => 0.05,
             // The cache holds 16-bit numbers.
             _ if op.cached_per_position() > 0 => 0.02,
             _ => 1e-4,

@@ -17,7 +17,13 @@ pub struct Grammars(ParserFactory);
 pub struct Matcher(llguidance::Matcher);
 
 fn failure(error: impl std::fmt::Display) -> Error {
-    Error::Constraint(error.to_string().trim().into())
+    let text = error.to_string();
+    // A schema or a pattern is named in its own terms. The position and the numbered lines are those of the grammar
+    // around it, which its author never saw.
+    let own = ["failed to compile JSON schema", "invalid regex"].iter().find_map(|start| text.find(start));
+    let is_listed = |line: &str| line.split_once(" | ").is_some_and(|(number, _)| number.trim().parse::<u32>().is_ok());
+    let lines = text[own.unwrap_or(0)..].trim().lines().take_while(|line| own.is_none() || !is_listed(line));
+    Error::Constraint(lines.collect::<Vec<_>>().join("\n"))
 }
 
 impl Grammars {

@@ -209,7 +209,7 @@ impl Gpu {
         for (row, want) in step.wants().enumerate() {
             if let (Want::Token(draw), true) = (want, program.samples) {
                 let summary = machine.read(workspace.at(Place::Summary, row * words * 4), words)?;
-                let Some(digest) = sample::digest(&summary, draw.coldness()) else { return Ok(None) };
+                let Some(digest) = sample::digest(&summary, draw) else { return Ok(None) };
                 if let Some(token) = draw.from_digest(digest) {
                     outputs.push(Output::Token(token));
                     continue;

@@ -17,8 +17,9 @@ pub const FIRST: usize = 0;
 pub const DOWN: usize = 2;
 
 pub struct Packed {
-    /// Experts' matrices lie one after another, as one tall matrix.
     pub matrix: Matrix,
+    /// Experts' matrices lie one after another.
+    copies: usize,
     gate: bool,
     sources: Vec<Constant>,
 }
@@ -45,8 +46,12 @@ impl Packed {
             }
         };
         let weights = &op.weights()[role..][..sources.len()];
-        let parts: Vec<_> = weights.iter().map(|weight| (weight.dtype, copies * weight.rows())).collect();
-        Self { matrix: Matrix::new(&parts, weights[0].cols(), gate), gate, sources }
+        let parts: Vec<_> = weights.iter().map(|weight| (weight.dtype, weight.rows())).collect();
+        Self { matrix: Matrix::new(&parts, weights[0].cols(), gate), copies, gate, sources }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.copies * self.matrix.bytes()
     }
 
     /// The kernel for each part.
@@ -56,7 +61,7 @@ impl Packed {
     }
 
     pub fn upload(&self, machine: &mut Machine, planner: &Planner) -> Result<Binding> {
-        let packed = machine.alloc(self.matrix.bytes(), Memory::Device)?;
+        let packed = machine.alloc(self.bytes(), Memory::Device)?;
         self.fill(machine, planner, packed).map(|()| packed).inspect_err(|_| machine.free(packed))
     }
 
@@ -66,8 +71,8 @@ impl Packed {
             let store = |&source: &Constant| weights::store(machine, &weights::pieces(&planner.graph, source));
             let stored = sources.iter().map(store).collect::<Result<Vec<_>>>()?;
             let gain = if part.packing.0 == DType::F32 { planner.gain(sources[0].node()) } else { 1.0 };
-            let groups = [part.tiles, part.packing.records(kernel.cols), 1];
-            let call = Call::new(kernel, groups, &[], &[part.outputs, gain.to_bits() as usize]);
+            let groups = [part.tiles, part.packing.records(kernel.cols), self.copies];
+            let call = Call::new(kernel, groups, &[], &[part.outputs, part.tiles, gain.to_bits() as usize]);
             let to = Binding { offset: part.first_byte as u64, ..packed };
             let launch = machine.launch(&call, "matmul", vec![stored[0], stored[stored.len() - 1], to]);
             let outcome = launch.and_then(|launch| machine.run_once(&[launch]));

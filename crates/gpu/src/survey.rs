@@ -38,8 +38,10 @@ fn seeded(device: &DeviceInfo) -> Result<Vec<(Graph, Limits)>> {
     ];
     let types = DType::ALL.iter().filter(|&&dtype| assay_kernels::unpacks(dtype)).map(|&dtype| (reader(dtype), NARROW));
     let hopper = device.cores.filter(|_| matches!(device.api, Api::Cuda(90..)));
-    let large = hopper.map(|cores| (mlp(cores as usize), Limits { prompt_rows: 1, ..WIDE }));
-    models.into_iter().chain(large).chain(types).map(|(graph, limits)| Ok((graph?, limits))).collect()
+    let latent = Shape { layers: 1, attention: attention(3, 1, 320, 288, Pairing::Halves), ..Shape::small(DType::BF16) };
+    let large_heads = device.cores.map(|_| (latent.graph(1), Limits { prompt_rows: 32, ..NARROW }));
+    let large = hopper.map(|cores| (tall(cores as usize), Limits { prompt_rows: 1, ..WIDE }));
+    models.into_iter().chain(large_heads).chain(large).chain(types).map(|(graph, limits)| Ok((graph?, limits))).collect()
 }
 
 /// The least graph that has a weight type read by an embedding, by a gate and by a plain product.
@@ -53,16 +55,14 @@ fn reader(dtype: DType) -> Result<Graph> {
     Ok(graph)
 }
 
-/// An MLP that is large enough, on so many cores, to be taken in bands, both whole and split.
-fn mlp(cores: usize) -> Result<Graph> {
-    let (width, hidden) = (1280, (64 * cores).next_multiple_of(256));
-    let matrix = |dtype, shape: [usize; 2], seed| seeded::tensor("large weights", dtype, &shape, 0.03, seed);
+/// A gate that is tall enough, on so many cores, to be taken in bands.
+fn tall(cores: usize) -> Result<Graph> {
+    let matrix = |rows, seed| seeded::tensor("tall weights", DType::Q4_K, &[rows, 2304], 0.02, seed);
     let mut graph = Graph::default();
-    let x = graph.embed(matrix(DType::Q4_K, [9, width], 1)?)?;
+    let x = graph.embed(matrix(9, 1)?)?;
     let x = graph.pick(x);
-    let pair = vec![matrix(DType::Q4_K, [hidden, width], 2)?, matrix(DType::Q4_K, [hidden, width], 3)?];
-    let gated = graph.matmul(x, pair, Finish::Gate(Activation::Silu))?;
-    graph.matmul(gated, vec![matrix(DType::Q6_K, [width, hidden], 4)?], Finish::Add(x))?;
+    let gated = graph.matmul(x, vec![matrix(60 * cores, 2)?, matrix(60 * cores, 3)?], Finish::Gate(Activation::Silu))?;
+    graph.gather(&[gated], 0..9)?;
     Ok(graph)
 }
 

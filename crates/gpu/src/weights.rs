@@ -70,7 +70,7 @@ pub fn bytes(planner: &Planner, constant: Constant) -> usize {
         }
         Constant::Columns(value, _) => graph.node(value).width * 4,
         Constant::Floats(value, index) => graph.node(value).op.weights()[index].shape.iter().product::<usize>() * 4,
-        Constant::Packed(value, role) => Packed::new(graph, value, role).matrix.bytes(),
+        Constant::Packed(value, role) => Packed::new(graph, value, role).bytes(),
         Constant::Turns(value, positions) => positions * rope(graph, value).frequencies.len() * 8,
     }
 }

@@ -72,7 +72,7 @@ fn tuned_kernels_compile_for_each_generation() {
                     assert!(source.shared_bytes <= shared_bytes, "{}", source.entry);
                     assert!(!assay_cuda::compile(&source.text, capability).unwrap().is_empty());
                 }
-                assert_eq!(met.contains("matmul_mma_band") && met.contains("matmul_mma_total"), capability == 90);
+                assert_eq!(met.contains("matmul_mma_band"), capability == 90);
             });
         }
     });

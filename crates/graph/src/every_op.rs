@@ -17,7 +17,7 @@ struct Builder {
     rng: fastrand::Rng,
 }
 
-/// Its matrices have the type `dtype`. The indexer starts to drop positions after the eleventh.
+/// Most of its matrices have the type `dtype`. The indexer starts to drop positions after the eleventh.
 pub fn graph(dtype: DType, seed: u64) -> Result<Graph> {
     let mut b = Builder { graph: Graph::default(), dtype, rng: fastrand::Rng::with_seed(seed) };
     let table = b.matrix(VOCABULARY, WIDTH)?;
@@ -113,9 +113,14 @@ impl Builder {
         let router = seeded::tensor("router", DType::F32, &[COUNT, WIDTH], 0.06, self.rng.u64(..))?;
         let (logits, table) = (self.graph.matmul(x, vec![router], Finish::Keep)?, self.table(&[2, COUNT], &[0.0, 1.0])?);
         let routes = self.graph.add(Op::Router { logits, table, spec })?;
-        let mut weights = (0..3 * COUNT).map(|_| self.matrix(WIDTH, WIDTH)).collect::<Result<Vec<_>>>()?;
-        if matches!(activation, Activation::ClampedSwish(_)) {
-            weights.push(self.table(&[COUNT, 3 * WIDTH], &[0.0])?);
+        // As in gpt-oss, the experts with biases are MXFP4, and fill no tile.
+        let biased = matches!(activation, Activation::ClampedSwish(_));
+        let (dtype, hidden) = if biased { (DType::MXFP4, 160) } else { (self.dtype, WIDTH) };
+        let shapes = [[hidden, WIDTH], [hidden, WIDTH], [WIDTH, hidden]].repeat(COUNT).into_iter();
+        let weights = shapes.map(|shape| seeded::tensor("expert", dtype, &shape, 0.06, self.rng.u64(..)));
+        let mut weights = weights.collect::<std::io::Result<Vec<_>>>()?;
+        if biased {
+            weights.push(self.table(&[COUNT, 2 * hidden + WIDTH], &[0.0])?);
         }
         let mixed = self.graph.add(Op::Experts { x, routes, experts: Experts { weights, activation } })?;
         self.graph.add(Op::Add { a: residual, b: mixed })

@@ -197,10 +197,11 @@ pub fn attend<'a>(
     head: usize,
     position: usize,
     entry: impl Fn(usize) -> &'a Vec<f32>,
+    sink: Option<f32>,
     out: &mut [f32],
 ) {
     let seen: Vec<_> = (spec.first_visible(position)..=position).map(entry).collect();
-    attend_to(spec, qkv, (head, position), &seen, None, out);
+    attend_to(spec, qkv, (head, position), &seen, sink, out);
 }
 
 fn attend_to(

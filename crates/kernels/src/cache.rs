@@ -10,7 +10,7 @@ use cubecl::prelude::*;
 use cubecl_core as cubecl;
 
 use crate::emit::{Kernel, expand};
-use crate::math::{Floats, Halves, begin, from_half, from_halves, inverse, lane, to_half, unit_of, warp};
+use crate::math::{Floats, Halves, await_earlier, release_next, from_half, from_halves, inverse, lane, to_half, unit_of, warp, warp_max};
 use crate::portable::WARPS;
 use crate::table::{self, PAGE};
 
@@ -192,7 +192,7 @@ fn size_of_head(values: &Array<f32>) -> f32 {
     for j in 0..values.len() {
         size = size.max(values[j].abs());
     }
-    plane_max(size)
+    warp_max(size)
 }
 
 /// The Hadamard transform of each 32 values of a head.
@@ -238,10 +238,9 @@ fn store_bytes(
     step * comptime!(if spec.fragments { 16_777_216f32 } else { 1f32 })
 }
 
-/// A warp stores one head of one row: a query in `queries`, a key or a value in the cache.
+/// A warp stores one head of one row: a query in `queries`, a key or a value in `page` of the cache.
 #[cube]
 pub fn stash_head(
-    table: &[u32],
     qkv: &[f32],
     turns: &[f32],
     queries: &mut [u16],
@@ -249,15 +248,16 @@ pub fn stash_head(
     cache: &mut [u16],
     units: &mut [f32],
     row: usize,
+    position: usize,
+    page: usize,
     head: usize,
     #[comptime] spec: Heads,
 ) {
-    let position = table::position(table, row);
     let slot = position % PAGE;
     let start = row * comptime!(spec.qkv_width());
     let keyed = comptime!(spec.heads + spec.kv_heads);
     let k_padded = comptime!(spec.k_padded());
-    let block = block_of(table, row, position, (head.max(spec.heads) - spec.heads) % spec.kv_heads, spec);
+    let block = page * spec.kv_heads + (head.max(spec.heads) - spec.heads) % spec.kv_heads;
     let at = block * comptime!(spec.block_halves());
     if head < keyed {
         let mut values =
@@ -337,9 +337,12 @@ fn stash(
     units: &mut [f32],
     #[comptime] spec: Heads,
 ) {
-    begin();
-    let head = CUBE_POS_X as usize * WARPS + warp();
+    release_next();
+    let (row, head) = (CUBE_POS_Y as usize, CUBE_POS_X as usize * WARPS + warp());
+    let position = table::position(table, row);
+    let page = table::page(table, row, position);
+    await_earlier();
     if head < comptime!(spec.all()) {
-        stash_head(table, qkv, turns, queries, query_units, cache, units, CUBE_POS_Y as usize, head, spec);
+        stash_head(qkv, turns, queries, query_units, cache, units, row, position, page, head, spec);
     }
 }

@@ -19,6 +19,12 @@ fn byte(w: &[u16], at: usize, byte: usize) -> u32 {
     (u32::cast_from(w[at + byte / 2]) >> (byte % 2 * 8) as u32) & 255
 }
 
+/// Byte `at` of the row that `row_at` gave.
+#[cube]
+pub fn row_byte(w: &[u16], row: usize, at: usize, #[comptime] dtype: DType) -> u32 {
+    if comptime!(dtype == DType::MXFP4) { byte(w, 0usize, row + at) } else { byte(w, row, at) }
+}
+
 #[cube]
 fn half(w: &[u16], at: usize) -> u32 {
     u32::cast_from(w[at])

@@ -29,6 +29,16 @@ pub fn warp() -> usize {
     thread() / 32
 }
 
+#[cube]
+pub fn filled(value: f32, #[comptime] count: usize) -> Array<Floats> {
+    let mut out = Array::<Floats>::new(count);
+    #[unroll]
+    for i in 0..count {
+        out[i] = Floats::new(value);
+    }
+    out
+}
+
 /// The value of `x` now. Given a mutable variable itself, `gpu_asm!` would pass its address.
 #[cube]
 pub fn read<T: CubePrimitive>(x: T) -> T {
@@ -59,6 +69,41 @@ pub fn await_earlier() {
 pub fn begin() {
     release_next();
     await_earlier();
+}
+
+/// On CUDA, CubeCL's own reductions are loops that stay rolled, and take over twice as long.
+#[cube]
+pub fn warp_sum<N: Numeric>(value: N) -> N {
+    let capability = capability();
+    if comptime!(capability > 0) {
+        let mut sum = value;
+        #[unroll]
+        for step in 0..5u32 {
+            sum += plane_shuffle_xor(sum, comptime!(1u32 << step));
+        }
+        sum
+    } else {
+        plane_sum(value)
+    }
+}
+
+/// A word whose order is that of `value`.
+#[cube]
+pub fn sortable(value: f32) -> u32 {
+    let bits = u32::reinterpret(value);
+    select(bits >> 31 == 0, bits | 0x8000_0000u32, !bits)
+}
+
+/// The largest of a warp's values, none of which is NaN.
+#[cube]
+pub fn warp_max(value: f32) -> f32 {
+    let capability = capability();
+    if comptime!(capability >= 80) {
+        let word = largest_word(sortable(value));
+        f32::reinterpret(select(word >> 31 == 0, !word, word & 0x7fff_ffff))
+    } else {
+        plane_max(value)
+    }
 }
 
 /// The largest of a warp's words.
@@ -129,7 +174,7 @@ pub fn inverse(unit: f32) -> f32 {
 pub fn across_group(value: f32, #[comptime] largest: bool, #[comptime] threads: usize) -> f32 {
     let warps = comptime!(threads / 32);
     let mut parts = Shared::<[f32]>::new_slice(warps);
-    let part = if largest { plane_max(value) } else { plane_sum(value) };
+    let part = if largest { warp_max(value) } else { warp_sum::<f32>(value) };
     sync_cube();
     if lane() == 0 {
         parts[warp()] = part;

@@ -53,7 +53,9 @@ fn a_constraint_that_cannot_be_met_is_refused_by_name() {
         (Constraint::Lark("start: absent".into()), "absent"),
     ];
     for (constraint, cause) in cases {
+        let is_lark = matches!(constraint, Constraint::Lark(_));
         let error = reply(&model, constraint, 0).unwrap_err();
+        assert_eq!(error.to_string().contains("start:"), is_lark, "{error}");
         assert!(matches!(&error, Error::Constraint(reason) if reason.contains(cause)), "{error}");
     }
 }

@@ -106,7 +106,8 @@ fn error(site: &Site, step: &Step, inputs: &[Vec<f32>], found: &[f32], past: &mu
                 rows.iter().flat_map(|row| columns.iter().map(move |column| found[row * width + column])).collect();
             Ok(worst_row(&found, &product_samples(site, inputs, &rows, &columns), columns.len()))
         }
-        Op::Attention { spec, .. } => {
+        op @ (Op::Attention { spec, .. } | Op::SinkAttention { spec, .. }) => {
+            let sinks = reference::table(op);
             reference::remember(spec, step, &inputs[0], &mut past.cache);
             let cache = &past.cache;
             let (all, mut expected, mut worst) =
@@ -122,6 +123,7 @@ fn error(site: &Site, step: &Step, inputs: &[Vec<f32>], found: &[f32], past: &mu
                         head,
                         row.position,
                         |position| &cache[&row.slot(position)],
+                        sinks.get(head).copied(),
                         &mut expected,
                     );
                     worst = worst
@@ -172,7 +174,7 @@ fn sample_error(machine: &mut Machine, workspace: &Workspace, site: &Site, step:
     let summaries: Vec<u32> = workspace.read(machine, Arg { place: Place::Summary, bytes: site.rows() * words * 4 })?;
     let error = |((want, summary), logits): ((Want, &[u32]), &[f32])| {
         let Want::Token(draw) = want else { return Some(0.0) };
-        let digest = sample::digest(summary, draw.coldness())?;
+        let digest = sample::digest(summary, draw)?;
         let top = logits.iter().copied().fold(f32::MIN, f32::max);
         let mass: f64 = logits.iter().map(|logit| f64::from(((logit - top) * draw.coldness()).exp())).sum();
         let known = |logit: &&f32| **logit > digest.bound || **logit == top;

@@ -1,6 +1,6 @@
 //! The cache and scratch memory that every attention method uses.
 
-use assay_graph::{CacheType, Op, Pairing};
+use assay_graph::{Attention, CacheType, Op, Pairing};
 use assay_kernels::cache::{BLOCK_UNITS, Heads, Stash};
 use assay_kernels::sight::Sight;
 
@@ -17,11 +17,15 @@ pub struct Cached {
     pub stashed: [Arg; 4],
 }
 
+fn spec<'a>(site: &Site<'a>) -> &'a Attention {
+    site.node().op.attention().expect("attention methods get attention nodes")
+}
+
 impl Cached {
     /// `fragments` is `Heads::fragments`.
-    pub fn new(site: &Site, fragments: bool) -> Self {
-        let spec = site.node().op.attention().expect("attention methods get attention nodes");
-        let heads = Heads {
+    pub fn heads(site: &Site, fragments: bool) -> Heads {
+        let spec = spec(site);
+        Heads {
             heads: spec.heads,
             kv_heads: spec.kv_heads,
             k_size: spec.k_size,
@@ -32,7 +36,11 @@ impl Cached {
             adjacent: spec.rope.as_ref().is_some_and(|rope| rope.pairing == Pairing::Adjacent),
             fragments,
             bytes: spec.cache == CacheType::Bits8,
-        };
+        }
+    }
+
+    pub fn new(site: &Site, fragments: bool) -> Self {
+        let (spec, heads) = (spec(site), Self::heads(site, fragments));
         let same_turns =
             |&value: &_| site.graph().node(value).op.attention().is_some_and(|other| other.rope == spec.rope);
         let first = site.graph().values().find(same_turns).unwrap_or(site.value);
@@ -55,15 +63,20 @@ impl Cached {
         [&[self.table, self.qkv, self.turns][..], &self.stashed].concat()
     }
 
-    /// What rows see, and the arguments of a kernel that attends once the step is stored.
-    pub fn attending(&self, site: &Site) -> (Sight, Vec<Arg>) {
-        let (sight, extra) = match site.node().op {
+    /// What rows see, and the buffer that says so.
+    pub fn sight(site: &Site) -> (Sight, Arg) {
+        match site.node().op {
             Op::SinkAttention { .. } => (Sight::Sinks, site.constant(Constant::Floats(site.value, 0))),
             Op::SparseAttention { chosen, pool, .. } => {
                 (Sight::Pools { pool, chosen: site.graph().node(chosen).width }, site.plain(chosen))
             }
             _ => (Sight::Window, Arg::UNUSED),
-        };
+        }
+    }
+
+    /// What rows see, and the arguments of a kernel that attends once the step is stored.
+    pub fn attending(&self, site: &Site) -> (Sight, Vec<Arg>) {
+        let (sight, extra) = Self::sight(site);
         (sight, [&[self.table][..], &self.stashed, &[extra, site.out()]].concat())
     }
 

@@ -3,15 +3,23 @@
 use cubecl::prelude::*;
 use cubecl_core as cubecl;
 
-use super::flash::{Pages, attend, block_number, by_query, load_queries};
+use super::flash::{Pages, Pass, attend, block_number, by_query, find_queries, prefetch};
 use super::operand::{Operand, half_at};
 use super::ptx::{self, times};
-use crate::cache::{BLOCK_UNITS, Heads, first_visible, stash_head};
+use crate::cache::{Heads, first_visible, stash_head};
 use crate::emit::{Kernel, expand};
-use crate::math::{Floats, MASKED, await_earlier, begin, lane, release_next, thread, warp};
+use crate::math::{Floats, MASKED, await_earlier, begin, lane, release_next, thread, warp, warp_max, warp_sum};
 use crate::table::{self, ENTRY, PAGE};
 
 const WARPS: usize = 8;
+/// Parts in which a generated row takes the pages of a split, in rotation.
+const WAYS: usize = 8;
+
+/// The softmax's total, with the head's sink if there are any.
+#[cube]
+fn with_sink(sinks: &[f32], head: usize, top: f32, total: f32, #[comptime] has_sinks: bool) -> f32 {
+    if has_sinks { total + ptx::exp2(fma(sinks[head], comptime!(std::f32::consts::LOG2_E), -top)) } else { total }
+}
 
 #[cube]
 fn write(
@@ -33,18 +41,25 @@ fn write(
     }
 }
 
-/// A warp takes one head of one span, after `Stash`. The warps of a group read the same pages, through L1.
+/// A warp takes one head of one span, or of half of one, after `Stash`. The warps of a group read the same pages, through L1.
 #[derive(Clone, Copy, Debug)]
 pub struct PromptAttention {
     pub heads: Heads,
     /// The next product's operand, which is written in place of plain rows.
     pub feeds: Option<Operand>,
+    pub sinks: bool,
     pub resident: usize,
 }
 
 impl PromptAttention {
     pub fn groups(self, spans: usize) -> [usize; 3] {
-        [self.heads.kv_heads, (spans * self.heads.group()).div_ceil(WARPS), 1]
+        [self.heads.kv_heads, (spans * self.heads.group() * 2 / self.pass().eights).div_ceil(WARPS), 1]
+    }
+
+    /// As much as fits in registers.
+    fn pass(self) -> Pass {
+        let (heads, v_size) = (self.heads, self.heads.v_padded());
+        Pass { heads, eights: if v_size <= 256 { 2 } else { 1 }, stride: 1, held: heads.k_padded() + v_size <= 320 }
     }
 }
 
@@ -62,7 +77,7 @@ impl Kernel for PromptAttention {
     }
 
     fn expand(&self, builder: &mut KernelBuilder) {
-        expand!(builder, prompt, [table, spans, queries, query_units, cache, units, out, next], [count], *self);
+        expand!(builder, prompt, [table, spans, queries, query_units, cache, units, sinks, out, next], [count], *self);
     }
 }
 
@@ -74,6 +89,7 @@ fn prompt(
     query_units: &[f32],
     cache: &[u16],
     units: &[f32],
+    sinks: &[f32],
     out: &mut [f32],
     next: &mut [u16],
     count: usize,
@@ -82,19 +98,23 @@ fn prompt(
     begin();
     let spec = comptime!(kernel.heads);
     let group = comptime!(spec.group());
+    let pass = comptime!(kernel.pass());
+    let eights = comptime!(pass.eights);
     let job = CUBE_POS_Y as usize * WARPS + warp();
-    if job < count * group {
-        // Later spans see more positions, so they start first.
-        let span = (count - 1 - job / group) * ENTRY;
-        let (top, len) = (spans[span] as usize, spans[span + 1] as usize);
+    // Later spans see more positions, so they start first.
+    let number = job / comptime!(group * 2 / eights);
+    let span = (count - 1 - number.min(count - 1)) * ENTRY;
+    let skipped = job / group % comptime!(2 / eights) * 8;
+    if number < count && skipped < spans[span + 1] as usize {
+        let (top, len) = (spans[span] as usize + skipped, (spans[span + 1] as usize - skipped).min(comptime!(8 * eights)));
         let kv_head = CUBE_POS_X as usize;
         let head = kv_head * group + job % group;
         let start = table::position(table, top);
 
-        let mut heads = Array::<usize>::new(2usize);
-        let mut positions = Array::<usize>::new(2usize);
+        let mut heads = Array::<usize>::new(eights);
+        let mut positions = Array::<usize>::new(eights);
         #[unroll]
-        for eight in 0..2usize {
+        for eight in 0..eights {
             let own = (eight * 8 + lane() / 4).min(len - 1);
             heads[eight] = (top + own) * spec.heads + head;
             positions[eight] = start + own;
@@ -105,17 +125,15 @@ fn prompt(
             units: ptx::global(units),
             pages_at: table::pages_at(table, top),
             kv_head,
-            first: first_visible(start, spec) / PAGE,
             end: last / PAGE + 1,
             last,
         };
-        let mixture =
-            attend(table, &load_queries(queries, query_units, &heads, positions, spec), &pages, 2usize, 1usize, spec);
+        let mixture = attend(table, &find_queries(queries, query_units, &heads, positions, spec), &pages, first_visible(start, spec) / PAGE, pass);
 
         let slices = comptime!(spec.v_padded() / 16);
         #[unroll]
-        for eight in 0..2usize {
-            let scale = by_query(1.0 / mixture.totals[eight]);
+        for eight in 0..eights {
+            let scale = by_query(1.0 / with_sink(sinks, head, mixture.tops[eight], mixture.totals[eight], kernel.sinks));
             #[unroll]
             for odd in 0..2usize {
                 let own = eight * 8 + lane() % 4 * 2 + odd;
@@ -146,9 +164,12 @@ fn prompt(
 pub struct GeneratedAttention {
     pub heads: Heads,
     pub feeds: Option<Operand>,
+    pub sinks: bool,
     /// A row has a split for each so many pages, up to `most_splits`, which is 32 at most.
     pub split_pages: usize,
     pub most_splits: usize,
+    /// 8, or 4 so that more groups fit on a core. This changes no bit.
+    pub warps: usize,
     pub resident: usize,
 }
 
@@ -161,6 +182,10 @@ impl GeneratedAttention {
     /// Floats that the splits of one row exchange.
     pub fn partials(self) -> usize {
         self.heads.heads * self.most_splits * self.part()
+    }
+
+    pub fn shared_bytes(self) -> usize {
+        (WAYS * self.bundle() * self.part() + 1) * size_of::<f32>()
     }
 
     fn bundles(self) -> usize {
@@ -183,7 +208,7 @@ impl Kernel for GeneratedAttention {
     }
 
     fn threads(&self) -> usize {
-        WARPS * 32
+        self.warps * 32
     }
 
     fn resident(&self) -> usize {
@@ -194,7 +219,7 @@ impl Kernel for GeneratedAttention {
         expand!(
             builder,
             generated,
-            [table, qkv, turns, queries, query_units, cache, units, partials, counts, out, next],
+            [table, qkv, turns, queries, query_units, cache, units, partials, counts, sinks, out, next],
             [],
             *self
         );
@@ -219,7 +244,7 @@ fn merge(
         sums[part] = parts[start + (count - 1).min(part) * stride + i];
     }
     let (part_top, part_total) = (select(lane() < count, parts[own], MASKED), parts[own + 1]);
-    let top = plane_max(part_top);
+    let top = warp_max(part_top);
     let weight = ptx::exp2(part_top - top);
     let mut sum = 0f32;
     #[unroll]
@@ -228,8 +253,13 @@ fn merge(
     }
     let mut out = Floats::new(sum);
     out.insert(1usize, top);
-    out.insert(2usize, plane_sum(times(weight, part_total)));
+    out.insert(2usize, warp_sum::<f32>(times(weight, part_total)));
     out
+}
+
+#[cube]
+fn mean(sinks: &[f32], head: usize, merged: Floats, #[comptime] has_sinks: bool) -> f32 {
+    merged.extract(0usize) / with_sink(sinks, head, merged.extract(1usize), merged.extract(2usize), has_sinks)
 }
 
 #[cube]
@@ -243,6 +273,7 @@ fn generated(
     units: &mut [f32],
     partials: &mut [f32],
     counts: &mut [u32],
+    sinks: &[f32],
     out: &mut [f32],
     next: &mut [u16],
     #[comptime] kernel: GeneratedAttention,
@@ -261,23 +292,11 @@ fn generated(
     let seen = last / PAGE + 1 - first_page;
     let splits = ((seen + kernel.split_pages - 1) / kernel.split_pages).min(kernel.most_splits);
     let first = first_page + seen * split / splits;
-    let pages = Pages {
-        cache: ptx::global(&*cache),
-        units: ptx::global(&*units),
-        pages_at: table::pages_at(table, row),
-        kv_head,
-        first: first + warp(),
-        end: first_page + seen * (split + 1) / splits,
-        last,
-    };
+    let end = first_page + seen * (split + 1) / splits;
+    let pages = Pages { cache: ptx::global(&*cache), units: ptx::global(&*units), pages_at: table::pages_at(table, row), kv_head, end, last };
     if split < splits {
-        let bytes = comptime!(spec.block_halves() * 2);
-        for page in range_stepped(pages.first, pages.end.min(first + kernel.split_pages), WARPS) {
-            let block = block_number(table, &pages, page, spec);
-            for line in range_stepped(lane() * 128, bytes, 4096usize) {
-                ptx::prefetch(pages.cache + block * comptime!(bytes as u64) + line as u64);
-            }
-            ptx::prefetch(pages.units + block * comptime!(BLOCK_UNITS as u64 * 4));
+        for page in range_stepped(first + warp(), end.min(first + kernel.split_pages), kernel.warps) {
+            prefetch(&pages, block_number(table, &pages, page, spec), spec);
         }
         if thread() * 8 < comptime!(2 * spec.pairs) {
             ptx::prefetch(ptx::global(turns) + (last * comptime!(spec.pairs * 8) + thread() * 32) as u64);
@@ -289,13 +308,14 @@ fn generated(
     }
 
     // Groups that need the same head each store it, with the same bits, so that none waits for another.
-    for job in range_stepped(warp(), bundle + 2 * (row - run_start + 1), WARPS) {
+    for job in range_stepped(warp(), bundle + 2 * (row - run_start + 1), kernel.warps) {
         let earlier = (job.max(bundle) - bundle) / 2;
         let page = (last - earlier) / PAGE;
         if job < bundle || (page >= first && page < pages.end) {
             let cached = spec.heads + (job - bundle) % 2 * spec.kv_heads + kv_head;
             let head = select(job < bundle, first_head + job, cached);
-            stash_head(table, qkv, turns, queries, query_units, cache, units, row - earlier, head, spec);
+            let number = table[pages.pages_at + page] as usize;
+            stash_head(qkv, turns, queries, query_units, cache, units, row - earlier, last - earlier, number, head, spec);
         }
     }
     sync_cube();
@@ -304,34 +324,38 @@ fn generated(
     let mut positions = Array::<usize>::new(1usize);
     heads[0] = row * spec.heads + first_head + (lane() / 4).min(bundle - 1);
     positions[0] = last;
-    let mixture =
-        attend(table, &load_queries(&*queries, &*query_units, &heads, positions, spec), &pages, 1usize, WARPS, spec);
+    let asking = find_queries(&*queries, &*query_units, &heads, positions, spec);
+    let pass = comptime!(Pass { heads: spec, eights: 1, stride: WAYS, held: spec.k_padded() + spec.v_padded() <= 512 });
 
     let size = comptime!(spec.v_padded());
     let part = comptime!(kernel.part());
     let stride = comptime!(kernel.bundle() * part);
-    let mut parts = Shared::<[f32]>::new_slice(comptime!(WARPS * stride + 1));
-    #[unroll]
-    for odd in 0..2usize {
-        let own = lane() % 4 * 2 + odd;
-        if own < bundle {
-            #[unroll]
-            for j in 0..comptime!(size / 8) {
-                let sum = mixture.sums[comptime!(j / 2)].extract(comptime!(j % 2 * 2 + odd));
-                parts[warp() * stride + own * part + j * 8 + lane() / 4] = sum;
+    let mut parts = Shared::<[f32]>::new_slice(comptime!(kernel.shared_bytes() / 4));
+    for turn in 0..comptime!(WAYS / kernel.warps) {
+        let way = turn * kernel.warps + warp();
+        let mixture = attend(table, &asking, &pages, first + way, pass);
+        #[unroll]
+        for odd in 0..2usize {
+            let own = lane() % 4 * 2 + odd;
+            if own < bundle {
+                #[unroll]
+                for j in 0..comptime!(size / 8) {
+                    let sum = mixture.sums[comptime!(j / 2)].extract(comptime!(j % 2 * 2 + odd));
+                    parts[way * stride + own * part + j * 8 + lane() / 4] = sum;
+                }
             }
         }
-    }
-    if lane() % 4 == 0 && lane() / 4 < bundle {
-        parts[warp() * stride + lane() / 4 * part + size] = mixture.tops[0];
-        parts[warp() * stride + lane() / 4 * part + size + 1] = mixture.totals[0];
+        if lane() % 4 == 0 && lane() / 4 < bundle {
+            parts[way * stride + lane() / 4 * part + size] = mixture.tops[0];
+            parts[way * stride + lane() / 4 * part + size + 1] = mixture.totals[0];
+        }
     }
     sync_cube();
 
     let first_part = (row * spec.heads + first_head) * comptime!(kernel.most_splits * part);
-    for at in range_stepped(thread(), bundle * size, comptime!(WARPS * 32)) {
+    for at in range_stepped(thread(), bundle * size, comptime!(kernel.warps * 32)) {
         let (own, i) = (at / size, at % size);
-        let merged = merge(&parts, own * part, WARPS, i, stride, WARPS, size);
+        let merged = merge(&parts, own * part, WAYS, i, stride, WAYS, size);
         if splits == 1 {
             write(
                 out,
@@ -339,7 +363,7 @@ fn generated(
                 row,
                 first_head + own,
                 i,
-                merged.extract(0usize) / merged.extract(2usize),
+                mean(sinks, first_head + own, merged, kernel.sinks),
                 spec,
                 kernel.feeds,
             );
@@ -356,11 +380,11 @@ fn generated(
         sync_storage();
         if thread() == 0 {
             let count = ptx::global(&*counts) + (row * spec.heads + first_head) as u64 * 4;
-            parts[WARPS * stride] = select(ptx::arrive_last::<u64>(count, splits as u32, "global"), 1.0, 0.0);
+            parts[WAYS * stride] = select(ptx::arrive_last::<u64>(count, splits as u32, "global"), 1.0, 0.0);
         }
         sync_storage();
-        if parts[WARPS * stride] > 0.0 {
-            for at in range_stepped(thread(), bundle * size, comptime!(WARPS * 32)) {
+        if parts[WAYS * stride] > 0.0 {
+            for at in range_stepped(thread(), bundle * size, comptime!(kernel.warps * 32)) {
                 let (own, i) = (at / size, at % size);
                 let start = first_part + own * comptime!(kernel.most_splits * part);
                 let merged = merge(&*partials, start, splits, i, part, kernel.most_splits, size);
@@ -370,7 +394,7 @@ fn generated(
                     row,
                     first_head + own,
                     i,
-                    merged.extract(0usize) / merged.extract(2usize),
+                    mean(sinks, first_head + own, merged, kernel.sinks),
                     spec,
                     kernel.feeds,
                 );

@@ -11,7 +11,7 @@ use super::finish::Product;
 use super::operand::{Operand, column_at, half_at};
 use super::ptx;
 use crate::emit::{Kernel, expand};
-use crate::math::{await_earlier, begin, lane, release_next, thread, warp};
+use crate::math::{await_earlier, begin, lane, release_next, thread, warp, warp_sum};
 
 const THREADS: usize = 256;
 
@@ -39,12 +39,30 @@ impl Blocks {
     }
 }
 
-/// The weights and the end of the rows of this group's block. A group whose block is empty stops here.
-///
-/// The gate lets the next kernel start only once the blocks are known, so that the down product, which is that kernel,
-/// can load its weights early.
+/// What a group of a product works on.
+#[derive(CubeType)]
+pub struct Block {
+    pub expert: usize,
+    pub weights: u64,
+    /// The end of its rows.
+    pub rows: usize,
+}
+
+/// Finds a group's block, and lets the next kernel start.
 #[cube]
-pub fn enter_block(blocks: u64, weights: &mut u64, rows: &mut usize, #[comptime] product: &Product) {
+pub fn enter(weights: u64, blocks: u64, rows: usize, #[comptime] product: &Product) -> Block {
+    if comptime!(product.routed.is_some()) {
+        enter_routed(weights, blocks, product)
+    } else {
+        release_next();
+        Block { expert: 0usize.runtime(), weights, rows }
+    }
+}
+
+/// A group whose block is empty stops here. The gate lets the next kernel start only once the blocks are known, so that
+/// the down product, which is that kernel, can load its weights early.
+#[cube]
+fn enter_routed(weights: u64, blocks: u64, #[comptime] product: &Product) -> Block {
     let spec = comptime!(product.routed.expect("only routed products have blocks"));
     if comptime!(product.combine.is_gate()) {
         await_earlier();
@@ -60,8 +78,7 @@ pub fn enter_block(blocks: u64, weights: &mut u64, rows: &mut usize, #[comptime]
     if count == 0 {
         terminate!();
     }
-    *weights += expert as u64 * comptime!(product.matrix.bytes() as u64);
-    *rows = block * spec.size + count;
+    Block { expert, weights: weights + expert as u64 * comptime!(product.matrix.bytes() as u64), rows: block * spec.size + count }
 }
 
 /// The row of a product's operand that row `row` reads. A routed gate reads the step's own rows, unless they were
@@ -133,7 +150,7 @@ fn deal(routes: &[f32], blocks: &mut [u32], places: &mut [u32], choices: usize, 
             }
             let own = (count + size - 1) / size;
             let start = used + plane_exclusive_sum(own);
-            used += plane_sum(own);
+            used += warp_sum::<u32>(own);
             if expert < spec.experts {
                 ptx::share_word(tally + expert as u32 * 4, start);
             }

@@ -8,7 +8,7 @@ use super::experts::{Blocks, input_row};
 use super::operand::{BLOCK_BYTES, Factor, Operand, block_at, column_at, half_at};
 use super::packing::{Matrix, Part, SHRINK};
 use super::ptx::{self, times};
-use crate::math::{Floats, lane, warp};
+use crate::math::{Floats, lane, warp, warp_sum};
 use crate::portable::Combine;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -21,6 +21,8 @@ pub struct Product {
     pub feeds: Option<Operand>,
     /// Set if the weights are one such matrix for each expert, and a group's rows are a block.
     pub routed: Option<Blocks>,
+    /// Whether the residual is a table of biases: for each expert, those of its gate, its up and its down product.
+    pub biased: bool,
 }
 
 /// One part of a product.
@@ -30,9 +32,15 @@ pub struct Ending {
     pub width: usize,
     pub combine: Combine,
     pub feeds: Option<Operand>,
+    /// Set to the matrix's columns if it has biases.
+    pub biased: Option<usize>,
 }
 
 impl Ending {
+    pub fn adds(self) -> bool {
+        self.combine == Combine::Add || self.biased.is_some()
+    }
+
     pub fn is_normed(self) -> bool {
         self.feeds.is_some_and(|operand| operand.factor != Factor::One)
     }
@@ -40,7 +48,7 @@ impl Ending {
 
 impl Product {
     pub(super) fn ending(&self, part: usize) -> Ending {
-        Ending { part: self.matrix.parts[part], width: self.matrix.outputs(), combine: self.combine, feeds: self.feeds }
+        Ending { part: self.matrix.parts[part], width: self.matrix.outputs(), combine: self.combine, feeds: self.feeds, biased: self.biased.then_some(self.matrix.cols) }
     }
 }
 
@@ -50,7 +58,7 @@ pub fn weight_factor(restore: usize, #[comptime] part: Part) -> f32 {
     if comptime!(part.packing.0 == DType::F32) {
         f32::reinterpret(restore as u32)
     } else {
-        let factor = comptime!(if part.packing.0.is_quantized() { 2f32.powi(SHRINK) } else { 1.0 });
+        let factor = comptime!(if part.packing.is_scaled() { 2f32.powi(SHRINK) } else { 1.0 });
         factor.runtime()
     }
 }
@@ -69,7 +77,7 @@ fn row_factor(factors: &[f32], row: usize, #[comptime] input: Operand) -> f32 {
             sum += select(at < count, factors[row * count + at.min(comptime!(count - 1))], 0.0);
         }
         let eps = comptime!(if let Factor::Norm { eps } = input.factor { eps } else { 0.0 });
-        fma(plane_sum(sum), comptime!(1.0 / input.width as f32), eps).inverse_sqrt()
+        fma(warp_sum::<f32>(sum), comptime!(1.0 / input.width as f32), eps).inverse_sqrt()
     }
 }
 
@@ -138,7 +146,7 @@ pub fn row_of(top: usize, #[comptime] i: usize) -> usize {
 
 /// Reads `values` in the shape of a fragment. With a `stride` of 0 they are one row.
 #[cube]
-pub fn read_fragment(
+fn read_fragment(
     values: &[f32],
     tile: usize,
     top: usize,
@@ -155,22 +163,31 @@ pub fn read_fragment(
     out
 }
 
-/// The residual and the gain that `finish` takes.
+/// What `finish` adds to a fragment: a residual, the biases of `expert`, or nothing.
 #[cube]
-pub fn read_addends(
-    residual: &[f32],
-    gain: &[f32],
-    tile: usize,
-    top: usize,
-    rows: usize,
-    #[comptime] spec: Ending,
-) -> (Floats, Floats) {
-    let adds = comptime!(spec.combine == Combine::Add);
-    let normed = comptime!(spec.is_normed());
-    (
-        if adds { read_fragment(residual, tile, top, rows, spec.width, spec.part) } else { Floats::new(0.0) },
-        if normed { read_fragment(gain, tile, top, rows, 0usize, spec.part) } else { Floats::new(0.0) },
-    )
+pub fn read_added(residual: &[f32], expert: usize, tile: usize, top: usize, rows: usize, #[comptime] spec: Ending) -> Floats {
+    let cols = comptime!(spec.biased.unwrap_or(0));
+    let mut added = Floats::new(0.0);
+    if comptime!(spec.combine == Combine::Add) {
+        added = read_fragment(residual, tile, top, rows, spec.width, spec.part);
+    } else if comptime!(cols > 0) {
+        let gate = comptime!(spec.combine.is_gate());
+        let start = expert * comptime!(if gate { 2 * spec.width + cols } else { 2 * cols + spec.width });
+        #[unroll]
+        for i in 0..4usize {
+            let column = if gate { column_at(tile * 8 + lane() / 4) } else { output_of(tile, i) };
+            let first = comptime!(if gate { i / 2 * spec.width } else { 2 * cols });
+            // A gate's padding must come out as zeros.
+            added.insert(i, select(column < spec.width, residual[start + first + column.min(comptime!(spec.width - 1))], 0.0));
+        }
+    }
+    added
+}
+
+/// The weight of the norm that `finish` applies to what it feeds, if any.
+#[cube]
+pub fn read_gain(gain: &[f32], tile: usize, #[comptime] spec: Ending) -> Floats {
+    if comptime!(spec.is_normed()) { read_fragment(gain, tile, 0usize, 1usize, 0usize, spec.part) } else { Floats::new(0.0) }
 }
 
 #[cube]
@@ -201,7 +218,7 @@ pub fn finish(
     let mut values = Array::<f32>::new(4usize);
     #[unroll]
     for i in 0..4usize {
-        values[i] = if comptime!(spec.combine == Combine::Add) {
+        values[i] = if comptime!(spec.adds()) {
             fma(sums.extract(i), factors.extract(i), residual.extract(i))
         } else {
             times(sums.extract(i), factors.extract(i))

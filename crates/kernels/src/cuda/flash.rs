@@ -7,13 +7,23 @@ use cubecl_core as cubecl;
 
 use super::ptx::{self, times};
 use crate::cache::{BLOCK_UNITS, Heads, first_visible};
-use crate::math::{Floats, MASKED, Quad, inverse, lane};
+use crate::math::{Floats, MASKED, Quad, filled, inverse, lane};
 use crate::table::PAGE;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Pass {
+    pub heads: Heads,
+    pub eights: usize,
+    /// Pages from one that the warp reads to the next.
+    pub stride: usize,
+    /// Whether the queries and the next page wait in registers. Large heads load each fragment as they need it.
+    pub held: bool,
+}
 
 /// A warp's queries, in eights. Lane `(g, t)` holds query `g` of each eight.
 #[derive(CubeType)]
 pub struct Queries {
-    pub values: Array<Quad>,
+    pub starts: Array<u64>,
     pub scales: Array<f32>,
     pub positions: Array<usize>,
 }
@@ -26,41 +36,44 @@ pub struct Mixture {
     pub sums: Array<Floats>,
 }
 
-/// Pages `first`, `first + stride` and so on below `end`, of one key-value head. Nothing past `last` is written.
+/// The pages below `end` of one key-value head. Nothing past `last` is written.
 #[derive(CubeType)]
 pub struct Pages {
     pub cache: u64,
     pub units: u64,
     pub pages_at: usize,
     pub kv_head: usize,
-    pub first: usize,
     pub end: usize,
     pub last: usize,
 }
 
 /// `heads` counts query heads from the start of the step.
 #[cube]
-pub fn load_queries(
+pub fn find_queries(
     queries: &[u16],
     query_units: &[f32],
     heads: &Array<usize>,
     positions: Array<usize>,
     #[comptime] spec: Heads,
 ) -> Queries {
-    let slices = comptime!(spec.k_padded() / 32);
-    let eights = heads.len();
-    let mut values = Array::<Quad>::new(comptime!(eights * slices));
-    let mut scales = Array::<f32>::new(eights);
+    let mut starts = Array::<u64>::new(heads.len());
+    let mut scales = Array::<f32>::new(heads.len());
     #[unroll]
-    for eight in 0..eights {
-        let start = ptx::global(queries) + (heads[eight] * comptime!(slices * 64) + lane() % 4 * 16) as u64;
-        #[unroll]
-        for j in 0..slices {
-            values[eight * slices + j] = ptx::load_quad(start + comptime!(j as u64 * 64));
-        }
+    for eight in 0..heads.len() {
+        starts[eight] = ptx::global(queries) + (heads[eight] * comptime!(spec.k_padded() * 2) + lane() % 4 * 16) as u64;
         scales[eight] = query_units[heads[eight]] * comptime!(f32::from_bits(spec.scale) * std::f32::consts::LOG2_E);
     }
-    Queries { values, scales, positions }
+    Queries { starts, scales, positions }
+}
+
+/// Fills `to` with the queries' slices of 32 from slice `first`, eight by eight.
+#[cube]
+fn load_queries(queries: &Queries, #[comptime] first: usize, to: &mut Array<Quad>) {
+    let eights = queries.starts.len();
+    #[unroll]
+    for i in 0..to.len() {
+        to[i] = ptx::load_quad(queries.starts[comptime!(i % eights)] + comptime!((first + i / eights) as u64 * 64));
+    }
 }
 
 #[cube]
@@ -68,25 +81,31 @@ pub fn block_number(table: &[u32], pages: &Pages, page: usize, #[comptime] spec:
     (table[pages.pages_at + page.min(pages.last / PAGE)] as usize * spec.kv_heads + pages.kv_head) as u64
 }
 
+/// Fills `to` with the fragments of a block from number `first`. Those of its keys come before those of its values.
 #[cube]
-fn load_keys(pages: &Pages, block: u64, keys: &mut Array<Quad>, units: &mut Array<Quad>, #[comptime] spec: Heads) {
+fn load_fragments(pages: &Pages, block: u64, #[comptime] first: usize, to: &mut Array<Quad>, #[comptime] spec: Heads) {
     let start = pages.cache + block * comptime!(spec.block_halves() as u64 * 2) + lane() as u64 * 16;
     #[unroll]
-    for i in 0..keys.len() {
-        keys[i] = ptx::load_quad(start + comptime!(i as u64 * 512));
+    for i in 0..to.len() {
+        to[i] = ptx::load_quad(start + comptime!(((spec.halves(first) + i) * 512) as u64));
     }
+}
+
+#[cube]
+fn load_units(pages: &Pages, block: u64, units: &mut Array<Quad>) {
     let at = pages.units + block * comptime!(BLOCK_UNITS as u64 * 4) + (lane() % 4 * 16) as u64;
     units[0] = ptx::load_quad(at);
     units[1] = ptx::load_quad(at + 64);
 }
 
+/// A warp starts a block on its way into L2.
 #[cube]
-fn load_values(pages: &Pages, block: u64, values: &mut Array<Quad>, #[comptime] spec: Heads) {
-    let start = pages.cache + block * comptime!(spec.block_halves() as u64 * 2) + lane() as u64 * 16;
-    #[unroll]
-    for i in 0..values.len() {
-        values[i] = ptx::load_quad(start + comptime!((spec.halves(PAGE * spec.k_padded()) * 2 + i * 512) as u64));
+pub fn prefetch(pages: &Pages, block: u64, #[comptime] spec: Heads) {
+    let bytes = comptime!(spec.block_halves() * 2);
+    for line in range_stepped(lane() * 128, bytes, 4096usize) {
+        ptx::prefetch(pages.cache + block * comptime!(bytes as u64) + line as u64);
     }
+    ptx::prefetch(pages.units + block * comptime!(BLOCK_UNITS as u64 * 4));
 }
 
 /// Fragment `i` of what was loaded. A byte's sign and 7 bits become those of a subnormal f16.
@@ -123,41 +142,33 @@ pub fn by_query(value: f32) -> Floats {
     out
 }
 
+/// Adds the products of some slices of the queries and the keys to the scores of each half of a page.
 #[cube]
-fn score(
-    queries: &Queries,
-    keys: &Array<Quad>,
-    #[comptime] half: usize,
-    #[comptime] eights: usize,
-    #[comptime] spec: Heads,
-) -> Floats {
-    let slices = comptime!(spec.k_padded() / 32);
-    let mut scores = Floats::new(0.0);
+fn score(queries: &Array<Quad>, keys: &Array<Quad>, scores: &mut Array<Floats>, #[comptime] pass: Pass) {
+    let count = queries.len();
     #[unroll]
-    for j in 0..slices {
-        let first = queries.values[j];
-        let second = if comptime!(eights == 2) { queries.values[slices + j] } else { Quad::new(ptx::register(0u32)) };
-        let key = fragment(keys, comptime!(2 * j + half), spec);
+    for j in 0..comptime!(count / pass.eights) {
+        let first = queries[comptime!(j * pass.eights)];
+        let second = if comptime!(pass.eights == 2) { queries[comptime!(2 * j + 1)] } else { Quad::new(ptx::register(0u32)) };
         #[unroll]
-        for step in 0..2usize {
-            let low = comptime!(2 * step);
-            let high = comptime!(2 * step + 1);
+        for turn in 0..4usize {
+            let key = fragment(keys, comptime!(2 * j + turn % 2), pass.heads);
+            let low = comptime!(turn / 2 * 2);
+            let high = comptime!(low + 1);
             let a = ptx::quad(first.extract(low), second.extract(low), first.extract(high), second.extract(high));
-            scores = ptx::mma(a, key.extract(low), key.extract(high), scores, false);
+            let half = comptime!(turn % 2);
+            scores[half] = ptx::mma(a, key.extract(low), key.extract(high), scores[half], false);
         }
     }
-    scores
 }
 
+/// Reads pages `first`, `first + stride` and so on.
 #[cube]
-pub fn attend(
-    table: &[u32],
-    queries: &Queries,
-    pages: &Pages,
-    #[comptime] eights: usize,
-    #[comptime] stride: usize,
-    #[comptime] spec: Heads,
-) -> Mixture {
+pub fn attend(table: &[u32], queries: &Queries, pages: &Pages, first: usize, #[comptime] pass: Pass) -> Mixture {
+    let spec = comptime!(pass.heads);
+    let eights = comptime!(pass.eights);
+    let stride = comptime!(pass.stride);
+    let key_fragments = comptime!(spec.k_padded() / 16);
     let slices = comptime!(spec.v_padded() / 16);
     let mut tops = Array::<f32>::new(eights);
     let mut totals = Array::<f32>::new(eights);
@@ -172,32 +183,52 @@ pub fn attend(
             sums[eight * slices + j] = Floats::new(0.0);
         }
     }
-    if pages.first < pages.end {
-        let mut keys = Array::<Quad>::new(comptime!(spec.halves(spec.k_padded()) / 16));
+    if first < pages.end {
+        // Slices of 32 numbers that are in registers at once.
+        let k_held = comptime!(if pass.held { key_fragments / 2 } else { 1 });
+        let v_held = comptime!(if pass.held { slices / 2 } else { 1 });
+        let mut asked = Array::<Quad>::new(comptime!(eights * k_held));
+        let mut keys = Array::<Quad>::new(comptime!(spec.halves(2 * k_held)));
         let mut units = Array::<Quad>::new(2usize);
-        let mut values = Array::<Quad>::new(comptime!(spec.halves(slices)));
-        let mut block = block_number(table, pages, pages.first, spec);
-        load_keys(pages, block, &mut keys, &mut units, spec);
-        load_values(pages, block, &mut values, spec);
-        block = block_number(table, pages, pages.first + stride, spec);
+        let mut values = Array::<Quad>::new(comptime!(spec.halves(2 * v_held)));
+        let mut block = block_number(table, pages, first, spec);
+        let mut following = block_number(table, pages, first + stride, spec);
+        load_units(pages, block, &mut units);
+        if pass.held {
+            load_queries(queries, 0usize, &mut asked);
+            load_fragments(pages, block, 0usize, &mut keys, spec);
+            load_fragments(pages, block, key_fragments, &mut values, spec);
+        }
 
-        for page in range_stepped(pages.first, pages.end, stride) {
-            let mut scores = Array::<Floats>::new(2usize);
-            scores[0] = score(queries, &keys, 0usize, eights, spec);
-            scores[1] = score(queries, &keys, 1usize, eights, spec);
+        for page in range_stepped(first, pages.end, stride) {
+            let mut scores = filled(0f32, 2usize);
+            #[unroll]
+            for j in 0..comptime!(key_fragments / 2 / k_held) {
+                if comptime!(!pass.held) {
+                    load_queries(queries, j, &mut asked);
+                    load_fragments(pages, block, comptime!(2 * j), &mut keys, spec);
+                }
+                score(&asked, &keys, &mut scores, pass);
+            }
             let key_units = units[0];
             let mut value_units = units[1];
             // Registers are refilled as soon as they are free, which hides the loads behind the arithmetic.
-            let next = block;
+            let next = following;
             let more = page + stride < pages.end;
             if more {
-                load_keys(pages, next, &mut keys, &mut units, spec);
+                load_units(pages, next, &mut units);
+                if pass.held {
+                    load_fragments(pages, next, 0usize, &mut keys, spec);
+                } else if comptime!(stride > 1) {
+                    prefetch(pages, next, spec);
+                }
             }
-            block = block_number(table, pages, page + 2 * stride, spec);
+            following = block_number(table, pages, page + 2 * stride, spec);
 
+            let mut mask = Quad::new(0xffff_ffffu32);
             if (page + 1) * PAGE > pages.last + 1 {
                 // Unwritten slots may hold NaN, which even a share of 0 would spread.
-                let mut mask = Quad::new(0u32);
+                mask = Quad::new(0u32);
                 #[unroll]
                 for i in 0..4usize {
                     let written = position_of(page, i) <= pages.last;
@@ -208,7 +239,7 @@ pub fn attend(
                     mask.insert(comptime!(i / 2 * 2 + 1), bits);
                 }
                 #[unroll]
-                for j in 0..comptime!(if spec.bytes { 0 } else { slices }) {
+                for j in 0..comptime!(if spec.bytes || !pass.held { 0 } else { slices }) {
                     values[j] &= mask;
                 }
             }
@@ -251,15 +282,24 @@ pub fn attend(
             }
             #[unroll]
             for j in 0..slices {
-                let value = fragment(&values, j, spec);
+                if comptime!(!pass.held && j % 2 == 0) {
+                    load_fragments(pages, block, comptime!(key_fragments + j), &mut values, spec);
+                }
+                let mut value = fragment(&values, comptime!(j % (2 * v_held)), spec);
+                if comptime!(!pass.held) {
+                    value &= mask;
+                }
                 #[unroll]
                 for eight in 0..eights {
                     let at = comptime!(eight * slices + j);
                     sums[at] = ptx::mma(value, shares[2 * eight], shares[2 * eight + 1], sums[at], false);
                 }
             }
-            if more {
-                load_values(pages, next, &mut values, spec);
+            block = next;
+            if pass.held {
+                if more {
+                    load_fragments(pages, next, key_fragments, &mut values, spec);
+                }
             }
         }
     }

@@ -4,20 +4,19 @@
 use cubecl::prelude::*;
 use cubecl_core as cubecl;
 
-use super::experts::{enter_block, input_row};
-use super::finish::{Product, finish, fragment_factors, read_fragment, share_row_factors};
+use super::experts::{self, input_row};
+use super::finish::{Product, finish, fragment_factors, read_added, read_gain, share_row_factors};
 use super::operand::{BLOCK_BYTES, block_at};
 use super::packing::{Packing, fragment, load_chunk};
 use super::ptx;
 use super::ring::{self, Ring, RingShape};
 use crate::emit::{Kernel, expand};
-use crate::math::{Floats, Quad, await_earlier, lane, release_next, warp};
-use crate::portable::Combine;
+use crate::math::{Floats, Quad, await_earlier, filled, lane, warp};
 
 /// Runs of records that are summed apart.
 pub const SLICES: usize = 8;
 const WARPS: usize = SLICES;
-pub(super) const FRAGMENT_BYTES: usize = 512;
+const FRAGMENT_BYTES: usize = 512;
 
 /// The first record of a slice.
 #[cube]
@@ -107,23 +106,13 @@ impl Kernel for Mma {
     }
 }
 
-#[cube]
-pub fn filled(value: f32, #[comptime] fragments: usize) -> Array<Floats> {
-    let mut out = Array::<Floats>::new(fragments);
-    #[unroll]
-    for i in 0..fragments {
-        out[i] = Floats::new(value);
-    }
-    out
-}
-
 /// `load_chunk` for each record of a slot.
 #[cube]
-pub fn load_tiles(slot: u32, #[comptime] chunk: usize, #[comptime] tiles: usize, #[comptime] packing: Packing) -> Sequence<Array<u32>> {
+pub fn load_tiles(memory: &[u16], slot: u32, #[comptime] chunk: usize, #[comptime] tiles: usize, #[comptime] packing: Packing) -> Sequence<Array<u32>> {
     let mut words = Sequence::<Array<u32>>::new();
     #[unroll]
     for tile in 0..tiles {
-        words.push(load_chunk(slot + comptime!((tile * packing.bytes()) as u32), chunk, packing));
+        words.push(load_chunk(memory, slot + comptime!((tile * packing.bytes()) as u32), chunk, packing));
     }
     words
 }
@@ -158,6 +147,7 @@ pub fn multiply_quarter(
 /// A warp's sums for its share of the records.
 #[cube]
 fn sweep(
+    memory: &[u16],
     ring: &Ring,
     sources: &Array<u64>,
     b: &mut Array<Quad>,
@@ -178,7 +168,7 @@ fn sweep(
             let more = turn + 1 < ring.turns;
             #[unroll]
             for chunk in 0..chunks {
-                let words = load_tiles(slot, chunk, tiles, packing);
+                let words = load_tiles(memory, slot, chunk, tiles, packing);
                 #[unroll]
                 for quarter in 0..4usize {
                     let held = comptime!((chunk % depth * 4 + quarter) * eights);
@@ -216,14 +206,10 @@ fn product(
     restore: usize,
     #[comptime] spec: &Mma,
 ) {
-    let mut matrix = ptx::global(weights);
-    let mut rows = all_rows;
-    if comptime!(spec.product.routed.is_some()) {
-        enter_block(ptx::global(blocks), &mut matrix, &mut rows, comptime!(&spec.product));
-    } else {
-        release_next();
-    }
-    let shared = ptx::shared(comptime!(spec.shared_bytes()));
+    let own = experts::enter(ptx::global(weights), ptx::global(blocks), all_rows, comptime!(&spec.product));
+    let rows = own.rows;
+    let memory = ptx::declare_shared(comptime!(spec.shared_bytes()));
+    let shared = ptx::shared_address(&memory);
     let operand = comptime!(spec.product.input);
     let eights = comptime!(spec.eights);
     let fragments = comptime!(spec.tiles * eights);
@@ -239,7 +225,7 @@ fn product(
         if group < comptime!(shape.part.tiles.div_ceil(spec.tiles)) {
             let records = comptime!(shape.records());
             let ring = Ring {
-                weights: matrix,
+                weights: own.weights,
                 slots: shared + (warp() * comptime!(spec.warp_bytes())) as u32,
                 barriers: shared + (comptime!(spec.barriers_at()) + warp() * comptime!(spec.slots * 8)) as u32,
                 tile: group * comptime!(spec.tiles),
@@ -253,12 +239,8 @@ fn product(
             let mut residuals = Array::<Floats>::new(owned);
             #[unroll]
             for i in 0..owned {
-                gains[i] = Floats::new(0.0);
+                gains[i] = read_gain(gain, ring.tile + (i * WARPS + warp()) / eights, ending);
                 residuals[i] = Floats::new(0.0);
-                if comptime!(ending.is_normed()) {
-                    let tile = ring.tile + (i * WARPS + warp()) / eights;
-                    gains[i] = read_fragment(gain, tile, top, rows, 0usize, comptime!(shape.part));
-                }
             }
             let chunks = comptime!(shape.part.packing.chunks());
             let mut sources = Array::<u64>::new(eights);
@@ -277,20 +259,19 @@ fn product(
             for i in 0..comptime!(quarters * eights) {
                 b[i] = ptx::load_quad(sources[comptime!(i % eights)] + comptime!((i / eights * 512) as u64));
             }
-            if comptime!(ending.combine == Combine::Add) {
+            if comptime!(ending.adds()) {
                 #[unroll]
                 for i in 0..owned {
                     let at = i * WARPS + warp();
                     if at < fragments {
                         let (tile, first) = (ring.tile + at / eights, top + at % eights * 8);
-                        residuals[i] =
-                            read_fragment(residual, tile, first, rows, comptime!(ending.width), comptime!(shape.part));
+                        residuals[i] = read_added(residual, own.expert, tile, first, rows, ending);
                     }
                 }
             }
             share_row_factors(factors, ptx::global(blocks), row_factors, top, rows, eights, WARPS, comptime!(&spec.product));
 
-            let sums = sweep(&ring, &sources, &mut b, part, spec);
+            let sums = sweep(&memory, &ring, &sources, &mut b, part, spec);
             sync_plane();
             #[unroll]
             for i in 0..fragments {

@@ -18,11 +18,11 @@ mod stages;
 mod wgmma;
 
 pub use attention::{GeneratedAttention, PromptAttention};
-pub use band::{Band, Total};
+pub use band::Band;
 pub use experts::{Blocks, Collect, Deal, Scatter};
 pub use feeding::Feeding;
 pub use finish::Product;
-pub use mma::{Mma, SLICES};
+pub use mma::Mma;
 pub use operand::{BLOCK_BYTES, Factor, Operand, Prepare};
 pub use packing::{Matrix, Packing, Part};
 pub use repack::Repack;

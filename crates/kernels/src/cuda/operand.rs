@@ -6,9 +6,9 @@
 use cubecl::prelude::*;
 use cubecl_core as cubecl;
 
-use super::ptx::pack;
+use super::ptx::{self, pack};
 use crate::emit::{Kernel, expand};
-use crate::math::{across_group, begin, inverse, thread, unit_of};
+use crate::math::{Floats, Quad, across_group, begin, inverse, thread, unit_of};
 
 pub const CHUNK: usize = 128;
 pub const BLOCK_BYTES: usize = 8 * CHUNK * 2;
@@ -108,24 +108,43 @@ impl Kernel for Prepare {
     }
 }
 
+/// Four values of a row from `column`, a multiple of 4. Those past its end are zeros.
+#[cube]
+fn read_four(rows: &[f32], row: usize, column: usize, #[comptime] width: usize) -> Floats {
+    let mut four = Floats::new(0.0);
+    if comptime!(width % 4 == 0) {
+        four = rows.as_vectorized().with_vector_size::<Const<4>>()[(row * width + column.min(comptime!(width - 4))) / 4];
+    }
+    #[unroll]
+    for j in 0..4usize {
+        let value = if comptime!(width % 4 == 0) { four.extract(j) } else { rows[row * width + (column + j).min(comptime!(width - 1))] };
+        four.insert(j, select(column + j < width, value, 0.0));
+    }
+    four
+}
+
 #[cube]
 fn prepare(x: &[f32], gain: &[f32], out: &mut [u32], factors: &mut [f32], plain: &mut [f32], #[comptime] spec: Prepare) {
     begin();
     let threads = comptime!(spec.threads());
     let width = comptime!(spec.operand.width);
-    let turns = comptime!(width.next_multiple_of(CHUNK).div_ceil(2 * threads));
+    let turns = comptime!(width.div_ceil(8 * threads));
     let row = CUBE_POS_X as usize;
-    let mut values = Array::<f32>::new(comptime!(2 * turns));
+    // A thread takes eight columns at a time.
+    let mut values = Array::<f32>::new(comptime!(8 * turns));
     let mut squares = 0f32;
     let mut size = 0f32;
     #[unroll]
     for i in 0..comptime!(2 * turns) {
-        let column = column_at((i / 2 * threads + thread()) * 2 + i % 2);
-        let at = column.min(comptime!(width - 1));
-        let value = select(column < width, x[row * width + at], 0.0);
-        squares = fma(value, value, squares);
-        values[i] = if comptime!(spec.eps.is_some()) { value * gain[at] } else { value };
-        size = size.max(values[i].abs());
+        let column = (i / 2 * threads + thread()) * 8 + i % 2 * 4;
+        let four = read_four(x, row, column, width);
+        let gains = if comptime!(spec.eps.is_some()) { read_four(gain, 0usize, column, width) } else { Floats::new(1.0) };
+        #[unroll]
+        for j in 0..4usize {
+            squares = fma(four.extract(j), four.extract(j), squares);
+            values[4 * i + j] = four.extract(j) * gains.extract(j);
+            size = size.max(values[4 * i + j].abs());
+        }
     }
     let mut factor = 1f32;
     if comptime!(spec.eps.is_some()) {
@@ -133,8 +152,8 @@ fn prepare(x: &[f32], gain: &[f32], out: &mut [u32], factors: &mut [f32], plain:
         factor = 1.0 / (mean + comptime!(spec.eps.unwrap_or(0.0))).sqrt();
     }
     #[unroll]
-    for i in 0..comptime!(if spec.plain { 2 * turns } else { 0 }) {
-        let column = column_at((i / 2 * threads + thread()) * 2 + i % 2);
+    for i in 0..comptime!(if spec.plain { 8 * turns } else { 0 }) {
+        let column = (i / 8 * threads + thread()) * 8 + i % 8;
         if column < width {
             plain[row * width + column] = values[i] * factor;
         }
@@ -148,11 +167,24 @@ fn prepare(x: &[f32], gain: &[f32], out: &mut [u32], factors: &mut [f32], plain:
         factor = inverse(unit);
     }
     #[unroll]
-    for i in 0..turns {
-        let column = column_at((i * threads + thread()) * 2);
+    for turn in 0..turns {
+        let column = (turn * threads + thread()) * 8;
+        let mut pairs = Quad::empty();
+        #[unroll]
+        for j in 0..4usize {
+            let at = comptime!(8 * turn + 2 * j);
+            pairs.insert(j, pack(values[at] * factor, values[at + 1] * factor, comptime!(spec.operand.bfloat())));
+        }
         if column < width {
-            let pair = pack(values[2 * i] * factor, values[2 * i + 1] * factor, comptime!(spec.operand.bfloat()));
-            out[half_at(row, column, spec.operand) / 2] = pair;
+            let start = half_at(row, column, spec.operand) / 2;
+            if spec.operand.stacked {
+                #[unroll]
+                for j in 0..4usize {
+                    out[start + 32 * j] = pairs.extract(j);
+                }
+            } else {
+                ptx::store_quad(ptx::global(&*out) + start as u64 * 4, pairs);
+            }
         }
     }
 }

@@ -5,6 +5,8 @@
 //!
 //! A byte, read as bf16, is its own value times 2^-133. So a mask and one fused multiply-add unpack two weights, if
 //! the scale carries a large power of two. Weights come out `2^-SHRINK` times their size, so that no scale overflows.
+//!
+//! The types whose codes are looked up keep their blocks, row after row, and are widened from those.
 
 use assay_formats::DType;
 use cubecl::prelude::*;
@@ -12,9 +14,9 @@ use cubecl_core as cubecl;
 use half::bf16;
 
 use super::operand::CHUNK;
-use super::ptx::{both, fma_pair, mul_pair, quad, shared_pair, shared_quad, shared_word};
+use super::ptx::{both, fma_pair, mul_pair, pack, quad, shared_address, shared_pair, shared_quad, shared_word};
 use crate::math::{Quad, lane};
-use crate::unpack::{Coding, coding};
+use crate::unpack::{Coding, coding, row_at, widen};
 
 pub const SHRINK: i32 = 32;
 
@@ -22,9 +24,13 @@ pub const SHRINK: i32 = 32;
 pub struct Packing(pub DType);
 
 impl Packing {
-    /// None for a type whose codes index a table.
-    pub fn of(dtype: DType) -> Option<Self> {
-        (matches!(dtype, DType::F32 | DType::F16 | DType::BF16) || coding(dtype).is_some()).then_some(Self(dtype))
+    pub fn is_verbatim(self) -> bool {
+        crate::coded::reads(self.0)
+    }
+
+    /// Whether weights are codes times scales, and come out shrunk.
+    pub(super) fn is_scaled(self) -> bool {
+        coding(self.0).is_some()
     }
 
     pub(super) fn coding(self) -> Coding {
@@ -37,7 +43,7 @@ impl Packing {
     }
 
     pub fn chunks(self) -> usize {
-        if self.coding().scale_bits > 0 { 2 } else { 1 }
+        if self.coding().scale_bits > 0 || self.is_verbatim() { 2 } else { 1 }
     }
 
     pub fn records(self, cols: usize) -> usize {
@@ -61,7 +67,7 @@ impl Packing {
 
     /// A scale, and perhaps a minimum.
     pub(super) fn kinds(self) -> usize {
-        usize::from(self.0.is_quantized()) + usize::from(self.coding().has_min)
+        usize::from(self.is_scaled()) + usize::from(self.coding().has_min)
     }
 
     /// Words of scales that a lane has. The low half of each is for row `g`, and the high half for row `g + 8`.
@@ -92,6 +98,9 @@ impl Packing {
     }
 
     pub fn bytes(self) -> usize {
+        if self.is_verbatim() {
+            return 16 * self.0.bytes_for(2 * CHUNK);
+        }
         self.factors_at() + if self.chunks() == 2 { self.kinds() * 32 } else { 0 }
     }
 }
@@ -142,10 +151,6 @@ impl Matrix {
         self.parts.iter().map(|part| part.outputs).sum()
     }
 
-    pub fn tiles(&self) -> usize {
-        self.parts.iter().map(|part| part.tiles).sum()
-    }
-
     pub fn bytes(&self) -> usize {
         self.parts.iter().map(|part| part.tiles * part.packing.records(self.cols) * part.packing.bytes()).sum()
     }
@@ -171,9 +176,49 @@ pub fn code_at(#[comptime] word: usize, #[comptime] packing: Packing) -> u32 {
     (lane() * comptime!(together * 4) + comptime!(word / 4 * 512 + word % 4 * 4)) as u32
 }
 
-/// A lane's words for one chunk of the record at `record`: its codes, and then a scale and an offset for each group.
+/// Puts the weights of one half of a chunk among `words`, for a type that is not scaled.
 #[cube]
-pub fn load_chunk(record: u32, #[comptime] chunk: usize, #[comptime] packing: Packing) -> Array<u32> {
+pub fn load_half(memory: &[u16], record: u32, words: &mut Array<u32>, #[comptime] chunk: usize, #[comptime] half: usize, #[comptime] packing: Packing) {
+    if comptime!(packing.is_verbatim()) {
+        let start = (record - shared_address(memory)) as usize / 2;
+        let column = lane() % 4 * 32 + comptime!(chunk * CHUNK + 16 * half);
+        #[unroll]
+        for row in 0..2usize {
+            let at = row_at(start, lane() / 4 + 8 * row, comptime!(packing.0), comptime!(2 * CHUNK));
+            let values = widen(memory, at, column, comptime!(packing.0), comptime!(2 * CHUNK));
+            #[unroll]
+            for pair in 0..8usize {
+                words[comptime!((8 * half + pair) * 2 + row)] = pack(values[2 * pair], values[2 * pair + 1], true);
+            }
+        }
+    } else {
+        #[unroll]
+        for i in comptime!(4 * half)..comptime!(4 * half + 4) {
+            let four = shared_quad(record + code_at(comptime!(4 * i), packing));
+            #[unroll]
+            for j in 0..4usize {
+                words[4 * i + j] = four.extract(j);
+            }
+        }
+    }
+}
+
+/// A lane's words for one chunk of the record at `record`, which lies in `memory`.
+#[cube]
+pub fn load_chunk(memory: &[u16], record: u32, #[comptime] chunk: usize, #[comptime] packing: Packing) -> Array<u32> {
+    if comptime!(packing.is_scaled()) {
+        load_scaled(record, chunk, packing)
+    } else {
+        let mut words = Array::<u32>::new(comptime!(packing.code_words()));
+        load_half(memory, record, &mut words, chunk, 0usize, packing);
+        load_half(memory, record, &mut words, chunk, 1usize, packing);
+        words
+    }
+}
+
+/// The codes, and then a scale and an offset for each group.
+#[cube]
+fn load_scaled(record: u32, #[comptime] chunk: usize, #[comptime] packing: Packing) -> Array<u32> {
     let count = comptime!(packing.code_words());
     let coding = comptime!(packing.coding());
     let mut words = Array::<u32>::new(comptime!(count + 2 * packing.groups()));

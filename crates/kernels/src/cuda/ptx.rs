@@ -14,13 +14,22 @@ pub fn global<T: CubePrimitive>(buffer: &[T]) -> u64 {
     address
 }
 
-/// Declares shared memory, and returns its address.
 #[cube]
-pub fn shared(#[comptime] bytes: usize) -> u32 {
-    let memory = Shared::<[u32]>::new_aligned_slice(comptime!(bytes / 4), 128usize);
+pub fn declare_shared(#[comptime] bytes: usize) -> Shared<[u16]> {
+    Shared::<[u16]>::new_aligned_slice(comptime!(bytes / 2), 128usize)
+}
+
+#[cube]
+pub fn shared_address(memory: &[u16]) -> u32 {
     let address: u64;
     gpu_asm!("cvta.to.shared.u64 {}, {};", out(_) address, in(_) memory.as_ptr(), options(pure, nomem));
     address as u32
+}
+
+/// Declares shared memory, and returns its address.
+#[cube]
+pub fn shared(#[comptime] bytes: usize) -> u32 {
+    shared_address(&declare_shared(bytes))
 }
 
 #[cube]
@@ -44,6 +53,12 @@ pub fn load_fresh(address: u64) -> u32 {
 pub fn store_word(address: u64, value: u32) {
     let (address, value) = (read::<u64>(address), read::<u32>(value));
     gpu_asm!("st.global.u32 [{}], {};", in(_) address, in(_) value);
+}
+
+#[cube]
+pub fn store_quad(address: u64, value: Quad) {
+    let (address, value) = (read::<u64>(address), read::<Quad>(value));
+    gpu_asm!("st.global.v4.u32 [{}], {};", in(_) address, in(_) value);
 }
 
 #[cube]

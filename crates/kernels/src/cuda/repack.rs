@@ -6,11 +6,12 @@ use cubecl_core as cubecl;
 use super::operand::{CHUNK, column_at};
 use super::packing::{Packing, SHRINK, code_at};
 use super::ptx::pack;
+use crate::coded::row_byte;
 use crate::emit::{Kernel, expand};
 use crate::math::{begin, lane};
 use crate::unpack::{row_at, unpack, widen};
 
-/// One warp a record, on a grid of tiles by records. A gate takes rows from both `a` and `b`; otherwise they are the
+/// One warp a record, on a grid of tiles by records by matrices, which lie one after another. A gate takes rows from both `a` and `b`; otherwise they are the
 /// same matrix. Unquantised weights are multiplied by the f32 whose bits are `gain`.
 #[derive(Clone, Copy, Debug)]
 pub struct Repack {
@@ -29,7 +30,38 @@ impl Kernel for Repack {
     }
 
     fn expand(&self, builder: &mut KernelBuilder) {
-        expand!(builder, repack, [a, b, out], [rows, gain], *self);
+        expand!(builder, repack, [a, b, out], [rows, tiles, gain], *self);
+    }
+}
+
+#[cube]
+fn row_start(row: usize, rows: usize, #[comptime] spec: Repack) -> usize {
+    row_at(0usize, CUBE_POS_Z as usize * rows + row, comptime!(spec.packing.0), spec.cols)
+}
+
+/// The row of its matrix that is row `g + 8 * half` of this group's tile.
+#[cube]
+fn source_row(g: usize, #[comptime] half: usize, #[comptime] spec: Repack) -> usize {
+    let tile = CUBE_POS_X as usize;
+    if spec.gate { column_at(tile * 8 + g) } else { tile * 16 + g + 8 * half }
+}
+
+/// Copies the blocks of half of a record's rows, to the words from `start`. Past the matrix they are zeros.
+#[cube]
+fn copy_blocks(w: &[u16], out: &mut [u32], start: usize, rows: usize, #[comptime] half: usize, #[comptime] spec: Repack) {
+    let dtype = comptime!(spec.packing.0);
+    let length = comptime!(spec.packing.bytes() / 16);
+    for word in range_stepped(lane(), comptime!(2 * length), 32usize) {
+        let mut bits = 0u32;
+        #[unroll]
+        for i in 0..4usize {
+            let row = source_row((4 * word + i) / length, half, spec);
+            let at = CUBE_POS_Y as usize * length + (4 * word + i) % length;
+            if row < rows && at < comptime!(dtype.bytes_for(spec.cols)) {
+                bits |= row_byte(w, row_start(row, rows, spec), at, dtype) << comptime!(8 * i as u32);
+            }
+        }
+        out[start + comptime!(2 * length * half) + word] = bits;
     }
 }
 
@@ -51,7 +83,7 @@ fn gather(
     let packing = comptime!(spec.packing);
     let coding = comptime!(packing.coding());
     let low = comptime!(packing.low_bits());
-    let start = row_at(0usize, row, comptime!(packing.0), spec.cols);
+    let start = row_start(row, rows, spec);
     #[unroll]
     for piece in 0..2usize {
         let column = first + 16 * piece;
@@ -105,16 +137,25 @@ fn zeros<T: Numeric>(#[comptime] len: usize) -> Array<T> {
 }
 
 #[cube]
-fn repack(a: &[u16], b: &[u16], out: &mut [u32], rows: usize, gain: usize, #[comptime] spec: Repack) {
+fn repack(a: &[u16], b: &[u16], out: &mut [u32], rows: usize, tiles: usize, gain: usize, #[comptime] spec: Repack) {
     begin();
+    let tile = CUBE_POS_Z as usize * tiles + CUBE_POS_X as usize;
+    let start = (tile * comptime!(spec.packing.records(spec.cols)) + CUBE_POS_Y as usize) * comptime!(spec.packing.bytes() / 4);
+    if comptime!(spec.packing.is_verbatim()) {
+        copy_blocks(a, out, start, rows, 0usize, spec);
+        copy_blocks(b, out, start, rows, 1usize, spec);
+    } else {
+        arrange(a, b, out, start, rows, f32::reinterpret(gain as u32), spec);
+    }
+}
+
+/// Writes the record whose words begin at `start`.
+#[cube]
+fn arrange(a: &[u16], b: &[u16], out: &mut [u32], start: usize, rows: usize, multiplier: f32, #[comptime] spec: Repack) {
     let packing = comptime!(spec.packing);
     let chunks = comptime!(packing.chunks());
-    let (tile, record, g) = (CUBE_POS_X as usize, CUBE_POS_Y as usize, lane() / 4);
-    let start = (tile * comptime!(packing.records(spec.cols)) + record) * comptime!(packing.bytes() / 4);
-    let a_row = if spec.gate { column_at(tile * 8 + g) } else { tile * 16 + g };
-    let b_row = if spec.gate { a_row } else { a_row + 8 };
-    let multiplier = f32::reinterpret(gain as u32);
-
+    let (record, g) = (CUBE_POS_Y as usize, lane() / 4);
+    let (a_row, b_row) = (source_row(g, 0usize, spec), source_row(g, 1usize, spec));
     let mut scales = zeros::<u32>(2usize);
     let mut factors = zeros::<f32>(4usize);
     #[unroll]

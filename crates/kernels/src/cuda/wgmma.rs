@@ -4,16 +4,14 @@
 use cubecl::prelude::*;
 use cubecl_core as cubecl;
 
-use super::experts::enter_block;
-use super::finish::{Product, finish, read_fragment, row_of, weight_factor};
+use super::finish::{Product, finish, read_added, row_of, weight_factor};
 use super::operand::{BLOCK_BYTES, Factor, block_at};
-use super::packing::{fragment, load_chunk};
+use super::packing::{fragment, load_chunk, load_half};
 use super::ptx;
 use super::ring::{self, Ring, RingShape};
-use super::stages;
+use super::{experts, stages};
 use crate::emit::{Kernel, expand};
-use crate::math::{Floats, Quad, await_earlier, read, release_next, thread, warp};
-use crate::portable::Combine;
+use crate::math::{Floats, Quad, await_earlier, read, thread, warp};
 
 #[derive(Clone, Debug)]
 pub struct Wgmma {
@@ -151,7 +149,8 @@ fn sum_fragment(#[comptime] eight: usize) -> Floats {
 }
 
 #[cube]
-fn sweep(ring: &Ring, input: u64, shared: u32, #[comptime] part: usize, #[comptime] spec: &Wgmma) {
+fn sweep(memory: &[u16], ring: &Ring, input: u64, #[comptime] part: usize, #[comptime] spec: &Wgmma) {
+    let shared = ptx::shared_address(memory);
     let shape = comptime!(spec.ring(part));
     let packing = comptime!(shape.part.packing);
     let chunks = comptime!(packing.chunks());
@@ -174,18 +173,15 @@ fn sweep(ring: &Ring, input: u64, shared: u32, #[comptime] part: usize, #[compti
         for own in 0..chunks {
             let chunk = turn * chunks + own;
             let stage = (chunk % stages) as u32;
-            let mut words = load_chunk(slot, own, packing);
+            let scaled = comptime!(packing.is_scaled());
+            let mut words = if scaled { load_chunk(memory, slot, own, packing) } else { Array::new(comptime!(packing.code_words())) };
             // Half a chunk is unpacked while the half before it is multiplied.
             #[unroll]
             for half in 0..2usize {
-                // Float weights are loaded straight into the registers that a product reads. The second half's are in
-                // use until the wait after the first, and the assembler does not hold a load back for that.
-                if comptime!(half == 1 && !packing.0.is_quantized()) {
-                    let again = load_chunk(slot, own, packing);
-                    #[unroll]
-                    for i in 0..comptime!(packing.code_words()) {
-                        words[i] = again[i];
-                    }
+                // These go straight into the registers that a product reads. The second half's are in use until the wait
+                // after the first, and the assembler does not hold a load back for that.
+                if comptime!(!scaled) {
+                    load_half(memory, slot, &mut words, own, half, packing);
                 }
                 let mut a = Array::<Quad>::new(4usize);
                 #[unroll]
@@ -236,14 +232,10 @@ fn product(
     let eights = comptime!(spec.eights);
     let registers = comptime!(4 * eights);
     gpu_asm!(".reg .f32 sum<{registers}>;");
-    let mut matrix = ptx::global(weights);
-    let mut rows = all_rows;
-    if comptime!(spec.product.routed.is_some()) {
-        enter_block(ptx::global(blocks), &mut matrix, &mut rows, comptime!(&spec.product));
-    } else {
-        release_next();
-    }
-    let shared = ptx::shared(comptime!(spec.shared_bytes()));
+    let own = experts::enter(ptx::global(weights), ptx::global(blocks), all_rows, comptime!(&spec.product));
+    let rows = own.rows;
+    let memory = ptx::declare_shared(comptime!(spec.shared_bytes()));
+    let shared = ptx::shared_address(&memory);
     stages::open(shared + comptime!(spec.stage_barriers_at() as u32), comptime!(spec.stages));
 
     #[unroll]
@@ -253,7 +245,7 @@ fn product(
         let ending = comptime!(spec.product.ending(part));
         if group < comptime!(shape.part.tiles.div_ceil(spec.tiles)) {
             let ring = Ring {
-                weights: matrix,
+                weights: own.weights,
                 slots: shared
                     + (comptime!(spec.stages * spec.stage_bytes()) + warp() * comptime!(spec.warp_bytes())) as u32,
                 barriers: shared + (comptime!(spec.barriers_at()) + warp() * comptime!(spec.slots * 8)) as u32,
@@ -263,7 +255,7 @@ fn product(
             };
             ring::open(&ring, shape);
             await_earlier();
-            sweep(&ring, ptx::global(input), shared, part, spec);
+            sweep(&memory, &ring, ptx::global(input), part, spec);
 
             // Loads cannot pass stores that may alias them, so they go in batches.
             let batch = comptime!(eights.min(8));
@@ -274,18 +266,7 @@ fn product(
                 let mut scales = Array::<Floats>::new(batch);
                 #[unroll]
                 for i in 0..batch {
-                    residuals[i] = if comptime!(ending.combine == Combine::Add) {
-                        read_fragment(
-                            residual,
-                            ring.tile,
-                            top + i * 8,
-                            rows,
-                            comptime!(ending.width),
-                            comptime!(shape.part),
-                        )
-                    } else {
-                        Floats::new(0.0)
-                    };
+                    residuals[i] = read_added(residual, own.expert, ring.tile, top + i * 8, rows, ending);
                     let mut scale = Floats::new(weight_factor(restore, comptime!(shape.part)));
                     if comptime!(spec.product.input.factor == Factor::Unit) {
                         #[unroll]

@@ -7,7 +7,7 @@ use cubecl_core as cubecl;
 
 use crate::activation::sigmoid;
 use crate::emit::{Kernel, expand};
-use crate::math::{MASKED, await_earlier, begin, lane, largest_word, release_next};
+use crate::math::{MASKED, await_earlier, begin, lane, largest_word, release_next, sortable, warp_max, warp_sum};
 
 /// Chooses at most 32 of `experts`, which fall into at most 32 groups.
 #[derive(Clone, Copy, Debug)]
@@ -41,13 +41,6 @@ fn place(value: f32, #[comptime] count: usize) -> usize {
     ahead
 }
 
-/// A number whose order as an integer is that of `value`. It is never 0.
-#[cube]
-fn sortable(value: f32) -> u32 {
-    let bits = u32::reinterpret(value + 0.0);
-    select(bits >> 31 == 0, bits | 0x8000_0000u32, !bits).max(1u32)
-}
-
 #[cube]
 fn router(logits: &[f32], table: &[f32], out: &mut [f32], #[comptime] experts: usize, #[comptime] spec: Routing) {
     release_next();
@@ -77,14 +70,14 @@ fn router(logits: &[f32], table: &[f32], out: &mut [f32], #[comptime] experts: u
         own[j] = logits[row * experts + (lane() + 32 * j).min(last)];
         top = top.max(own[j]);
     }
-    top = plane_max(top);
+    top = warp_max(top);
     let mut sum = 0f32;
     #[unroll]
     for j in 0..owned {
         own[j] = if softmax { (own[j] - top).exp() } else { sigmoid(own[j]) };
         sum += select(lane() + 32 * j < experts, own[j], 0.0);
     }
-    sum = plane_sum(sum);
+    sum = warp_sum::<f32>(sum);
     #[unroll]
     for j in 0..owned {
         let (i, score) = (lane() + 32 * j, if softmax { own[j] / sum } else { own[j] });
@@ -118,7 +111,7 @@ fn router(logits: &[f32], table: &[f32], out: &mut [f32], #[comptime] experts: u
     let mut keys = Array::<u32>::new(owned);
     #[unroll]
     for j in 0..owned {
-        keys[j] = select(lane() + 32 * j < experts, sortable(ranks[(lane() + 32 * j).min(last)]), 0u32);
+        keys[j] = select(lane() + 32 * j < experts, sortable(ranks[(lane() + 32 * j).min(last)] + 0.0).max(1u32), 0u32);
     }
     let mut chosen = 0usize;
     for turn in 0..spec.used {
@@ -137,7 +130,7 @@ fn router(logits: &[f32], table: &[f32], out: &mut [f32], #[comptime] experts: u
         chosen = select(turn == lane(), winner, chosen);
     }
     let score = select(lane() < spec.used, scores[chosen], 0.0);
-    let total = if spec.renormalize { plane_sum(score) + 1e-20 } else { 1f32.runtime() };
+    let total = if spec.renormalize { warp_sum::<f32>(score) + 1e-20 } else { 1f32.runtime() };
     let at = row * comptime!(2 * spec.used) + place(-f32::cast_from(chosen), spec.used);
     if lane() < spec.used {
         out[at] = f32::cast_from(chosen);
@@ -245,7 +238,7 @@ fn lists(routes: &[f32], out: &mut [f32], rows: usize, #[comptime] used: usize) 
         if listed == 1 {
             out[start + 1 + at as usize] = f32::cast_from(row * used + found);
         }
-        len += plane_sum(listed);
+        len += warp_sum::<u32>(listed);
     }
     if lane() == 0 {
         out[start] = f32::cast_from(len);

@@ -6,10 +6,13 @@ use cubecl_core as cubecl;
 use super::THREADS;
 use crate::activation::sigmoid;
 use crate::emit::{Kernel, expand};
-use crate::math::{begin, thread};
+use crate::math::{await_earlier, release_next, thread};
 use crate::table::{self, run};
 
-/// A thread takes one channel. Rows that need no state have a group each. After those comes a group for each run,
+/// Rows that a group takes.
+const ROWS: usize = 8;
+
+/// A thread takes one channel. The first groups make the rows that need no state. After those comes a group for each run,
 /// which alone touches its state: it makes the run's first rows, and then the new state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Conv {
@@ -19,7 +22,7 @@ pub struct Conv {
 
 impl Conv {
     pub fn groups(self, rows: usize, runs: usize) -> [usize; 3] {
-        [self.channels.div_ceil(THREADS), rows + runs, 1]
+        [self.channels.div_ceil(THREADS), rows.div_ceil(ROWS) + runs, 1]
     }
 }
 
@@ -34,11 +37,11 @@ impl Kernel for Conv {
 }
 
 #[cube]
-fn convolve(window: &Array<f32>, weight: &[f32], channel: usize, #[comptime] taps: usize) -> f32 {
+fn convolve(window: &Array<f32>, #[comptime] first: usize, weights: &Array<f32>) -> f32 {
     let mut sum = 0f32;
     #[unroll]
-    for tap in 0..taps {
-        sum = fma(weight[channel * taps + tap], window[tap], sum);
+    for tap in 0..weights.len() {
+        sum = fma(weights[tap], window[first + tap], sum);
     }
     sum * sigmoid(sum)
 }
@@ -54,23 +57,33 @@ fn conv(
     rows: usize,
     #[comptime] spec: Conv,
 ) {
-    begin();
-    let (row, channel) = (CUBE_POS_Y as usize, CUBE_POS_X as usize * THREADS + thread());
+    release_next();
+    let (top, channel) = (CUBE_POS_Y as usize * ROWS, CUBE_POS_X as usize * THREADS + thread());
     let kept = comptime!(spec.taps - 1);
-    let mut window = Array::<f32>::new(spec.taps);
+    let mut weights = Array::<f32>::new(spec.taps);
+    #[unroll]
+    for tap in 0..spec.taps {
+        weights[tap] = weight[channel.min(comptime!(spec.channels - 1)) * spec.taps + tap];
+    }
+    await_earlier();
     if channel >= spec.channels {
         terminate!();
     }
-    if row < rows {
-        if row >= table::run_start(table, row) + kept {
-            #[unroll]
-            for tap in 0..spec.taps {
-                window[tap] = x[(row + tap - kept) * spec.channels + channel];
+    if top < rows {
+        let mut inputs = Array::<f32>::new(comptime!(kept + ROWS));
+        #[unroll]
+        for i in 0..comptime!(kept + ROWS) {
+            inputs[i] = x[((top + i).max(kept) - kept).min(rows - 1) * spec.channels + channel];
+        }
+        #[unroll]
+        for i in 0..ROWS {
+            if top + i < rows && top + i >= table::run_start(table, (top + i).min(rows - 1)) + kept {
+                out[(top + i) * spec.channels + channel] = convolve(&inputs, i, &weights);
             }
-            out[row * spec.channels + channel] = convolve(&window, weight, channel, spec.taps);
         }
     } else {
-        let run = run(runs, row - rows);
+        let mut window = Array::<f32>::new(spec.taps);
+        let run = run(runs, (top - rows) / ROWS);
         if run.len > 0 {
             let fresh = table::position(table, run.first) == 0;
             #[unroll]
@@ -83,7 +96,7 @@ fn conv(
                     window[tap] = window[tap + 1];
                 }
                 window[kept] = x[(run.first + i) * spec.channels + channel];
-                out[(run.first + i) * spec.channels + channel] = convolve(&window, weight, channel, spec.taps);
+                out[(run.first + i) * spec.channels + channel] = convolve(&window, 0usize, &weights);
             }
             #[unroll]
             for tap in 0..kept {

@@ -9,7 +9,7 @@ use cubecl_core as cubecl;
 
 use crate::activation::{sigmoid, softplus};
 use crate::emit::{Kernel, expand};
-use crate::math::{Floats, await_earlier, lane, release_next, warp};
+use crate::math::{Floats, await_earlier, lane, release_next, warp, warp_sum};
 use crate::table::{self, run};
 
 /// Columns that a warp takes. Lane `4 * part + column` holds every eighth cell of its column.
@@ -105,7 +105,7 @@ fn unit_head(head: &Array<f32>, #[comptime] size: usize) -> Array<f32> {
         values[j] = select(lane() + 32 * j < size, head[j], 0.0);
         squares = fma(values[j], values[j], squares);
     }
-    let factor = 1.0 / (plane_sum(squares) + comptime!(Delta::EPS)).sqrt();
+    let factor = (warp_sum::<f32>(squares) + comptime!(Delta::EPS)).inverse_sqrt();
     #[unroll]
     for j in 0..head.len() {
         values[j] *= factor;
@@ -139,7 +139,7 @@ fn prepare(row: &Loaded, rates: &Array<f32>, chunk: &mut [f32], #[comptime] kern
         chunk[at + padded + 32 * j] = query[j];
         overlap = fma(key[j], query[j], overlap);
     }
-    overlap = plane_sum(overlap);
+    overlap = warp_sum::<f32>(overlap);
     #[unroll]
     for j in 0..row.decays.len() {
         let own = decay(row.decays[j] + rates[2 * j + 1], rates[2 * j], spec);

@@ -9,7 +9,7 @@ use cubecl_core as cubecl;
 
 use super::{THREADS, WARPS};
 use crate::emit::{Kernel, expand};
-use crate::math::{MASKED, across_group, begin, lane, thread, warp};
+use crate::math::{MASKED, across_group, begin, lane, thread, warp, warp_sum};
 use crate::table::{self, PAGE};
 
 /// The passes before `Select`, in order. The word of the last is the length of a row of `scores`.
@@ -124,7 +124,7 @@ fn score(table: &[u32], x: &[f32], cache: &[f32], scores: &mut [f32], most: usiz
             }
             sum = fma(x[start + comptime!(spec.heads * spec.size) + head], dot.max(0.0), sum);
         }
-        sum = plane_sum(sum);
+        sum = warp_sum::<f32>(sum);
         if lane() == 0 {
             scores[row * most + number] = sum;
         }
@@ -163,7 +163,7 @@ fn count_from(scores: &[f32], start: usize, len: usize, least: u32) -> u32 {
     for i in range_stepped(lane(), len, 32usize) {
         count += u32::cast_from(order(scores[start + i]) >= least);
     }
-    plane_sum(count)
+    warp_sum::<u32>(count)
 }
 
 #[cube]
@@ -204,8 +204,8 @@ fn select_best(
             if taken == 1 {
                 out[row * chosen + at as usize] = f32::cast_from(number);
             }
-            ties += plane_sum(tie);
-            written += plane_sum(taken);
+            ties += warp_sum::<u32>(tie);
+            written += warp_sum::<u32>(taken);
         }
     }
 }

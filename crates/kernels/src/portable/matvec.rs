@@ -5,7 +5,7 @@ use cubecl_core as cubecl;
 
 use super::WARPS;
 use crate::emit::{Kernel, expand};
-use crate::math::{begin, lane, warp};
+use crate::math::{begin, lane, warp, warp_sum};
 use crate::product::{Product, finish, input_row, weights};
 
 /// Neither `rows` nor `pairs` changes a row's arithmetic.
@@ -114,7 +114,7 @@ fn matvec(
     let mut other = 0f32;
     #[unroll]
     for i in 0..comptime!(2 * spec.pairs * spec.rows) {
-        let total = plane_sum(sums[i]);
+        let total = warp_sum::<f32>(sums[i]);
         if comptime!(per_pair == 1 && i % 2 == 1) {
             other = select(lane() == i / 2, total, other);
         } else {

@@ -5,7 +5,7 @@ use cubecl_core as cubecl;
 
 use super::WARPS;
 use crate::emit::{Kernel, expand};
-use crate::math::{begin, lane, warp};
+use crate::math::{begin, lane, largest_word, warp, warp_max, warp_sum};
 use crate::table::ENTRY;
 
 const BEST: usize = Summary::BEST;
@@ -23,7 +23,8 @@ pub struct Summary {
 }
 
 impl Summary {
-    pub const BEST: usize = 4;
+    /// With 4, one draw in 25 from the best 40 tokens would need the whole row.
+    pub const BEST: usize = 6;
     pub const WORDS: usize = 2 * BEST + 4;
 
     pub fn parts(self) -> usize {
@@ -67,7 +68,7 @@ fn token_of(part: usize, turn: usize, #[comptime] parts: usize) -> usize {
 /// The lowest token among the lanes that hold `best`.
 #[cube]
 fn winner(value: f32, best: f32, token: u32) -> u32 {
-    plane_min(select(value == best, token, 0xffff_ffffu32))
+    !largest_word(select(value == best, !token, 0u32))
 }
 
 #[cube]
@@ -102,7 +103,7 @@ fn summarize(wants: &[u32], logits: &[f32], out: &mut [u32], #[comptime] spec: S
             token = select(values[turn] > value, token_of(part, turn.runtime(), parts) as u32, token);
             value = value.max(values[turn]);
         }
-        let best = plane_max(value);
+        let best = warp_max(value);
         let chosen = winner(value, best, token);
         word = select(lane() == rank, u32::reinterpret(best), select(lane() == BEST + rank, chosen, word));
         if comptime!(rank == 0) {
@@ -111,8 +112,8 @@ fn summarize(wants: &[u32], logits: &[f32], out: &mut [u32], #[comptime] spec: S
             for turn in 0..turns {
                 mass += select(values[turn] > LOWEST, ((values[turn] - best) * coldness).exp(), 0.0);
             }
-            let total = u32::reinterpret(plane_sum(mass));
-            word = select(lane() == 2 * BEST, select(plane_max(exponents) == 0x7f80_0000, 0x7fc0_0000u32, total), word);
+            let total = u32::reinterpret(warp_sum::<f32>(mass));
+            word = select(lane() == 2 * BEST, select(largest_word(exponents) == 0x7f80_0000, 0x7fc0_0000u32, total), word);
         }
         #[unroll]
         for turn in 0..turns {
@@ -134,9 +135,9 @@ fn summarize(wants: &[u32], logits: &[f32], out: &mut [u32], #[comptime] spec: S
                 kept = logit;
             }
         }
-        let best = plane_max(score);
+        let best = warp_max(score);
         let chosen = winner(score, best, token);
-        let logit = plane_max(select(token == chosen, kept, LOWEST));
+        let logit = warp_max(select(token == chosen, kept, LOWEST));
         word = select(lane() == 2 * BEST + 1, u32::reinterpret(best), word);
         word = select(lane() == 2 * BEST + 2, chosen, select(lane() == 2 * BEST + 3, u32::reinterpret(logit), word));
     }

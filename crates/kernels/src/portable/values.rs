@@ -1,4 +1,4 @@
-//! Ops in which a thread makes one value of the output, and the norm of single heads.
+//! Ops that make each value of the output on its own, and the norm of single heads.
 
 use assay_graph::Activation;
 use cubecl::prelude::*;
@@ -7,7 +7,10 @@ use cubecl_core as cubecl;
 use super::{THREADS, WARPS};
 use crate::activation::activate;
 use crate::emit::{Kernel, expand};
-use crate::math::{await_earlier, lane, release_next, thread, warp};
+use crate::math::{await_earlier, begin, lane, release_next, thread, warp, warp_sum};
+
+/// Values that a thread makes. With one, a prompt would wait on the starts of its many groups.
+const OWNED: usize = 4;
 
 /// Reads up to three inputs `a`, `b` and `c`, of which a small table may be one. Its words are the widths of `a` and
 /// of the output.
@@ -33,7 +36,7 @@ pub enum Values {
 
 impl Values {
     pub fn groups(width: usize, rows: usize) -> [usize; 3] {
-        [width.div_ceil(THREADS), rows, 1]
+        [width.div_ceil(OWNED * THREADS), rows, 1]
     }
 
     fn number(self) -> f32 {
@@ -92,7 +95,7 @@ fn blend(
     sum
 }
 
-/// Value `i` of a row of the output. A gather must have a column for it.
+/// Value `i` of a row of the output.
 #[cube]
 pub(crate) fn value(a: &[f32], b: &[f32], c: &[f32], row: usize, i: usize, a_width: usize, width: usize, #[comptime] spec: Values) -> f32 {
     let at = row * width + i;
@@ -112,7 +115,7 @@ pub(crate) fn value(a: &[f32], b: &[f32], c: &[f32], row: usize, i: usize, a_wid
         let finite = u32::reinterpret(a[at]) & 0x7f80_0000 != 0x7f80_0000;
         select(finite, number * (a[at] / number).clamp(-20.0, 20.0).tanh(), a[at])
     } else if comptime!(spec == Values::Gather) {
-        a[row * a_width + usize::cast_from(b[i])]
+        a[row * a_width + usize::cast_from(b[i].max(0.0))]
     } else if comptime!(matches!(spec, Values::Read(_))) {
         blend(a, row * a_width + i, width, b, coefficients, 1usize, count)
     } else if comptime!(matches!(spec, Values::Write(_))) {
@@ -126,12 +129,22 @@ pub(crate) fn value(a: &[f32], b: &[f32], c: &[f32], row: usize, i: usize, a_wid
 
 #[cube]
 fn values(a: &[f32], b: &[f32], c: &[f32], out: &mut [f32], a_width: usize, width: usize, #[comptime] spec: Values) {
-    release_next();
-    let (row, i) = (CUBE_POS_Y as usize, CUBE_POS_X as usize * THREADS + thread());
-    let wanted = if comptime!(spec == Values::Gather) { b[i.min(width - 1)] >= 0.0 } else { true.runtime() };
-    await_earlier();
-    if i < width && wanted {
-        out[row * width + i] = value(a, b, c, row, i, a_width, width, spec);
+    begin();
+    let (row, first) = (CUBE_POS_Y as usize, CUBE_POS_X as usize * comptime!(OWNED * THREADS) + thread());
+    let mut made = Array::<f32>::new(OWNED);
+    #[unroll]
+    for j in 0..OWNED {
+        made[j] = value(a, b, c, row, (first + j * THREADS).min(width - 1), a_width, width, spec);
+    }
+    #[unroll]
+    for j in 0..OWNED {
+        let i = first + j * THREADS;
+        if i < width {
+            let wanted = if comptime!(spec == Values::Gather) { b[i] >= 0.0 } else { true.runtime() };
+            if wanted {
+                out[row * width + i] = made[j];
+            }
+        }
     }
 }
 
@@ -178,7 +191,7 @@ fn head_norm(x: &[f32], gain: &[f32], out: &mut [f32], heads: usize, width: usiz
         values[j] = select(first + 32 * j < end, x[row + (first + 32 * j).min(width - 1)], 0.0);
         squares = fma(values[j], values[j], squares);
     }
-    let factor = 1.0 / (plane_sum(squares) / comptime!(spec.size as f32) + spec.eps).sqrt();
+    let factor = 1.0 / (warp_sum::<f32>(squares) / comptime!(spec.size as f32) + spec.eps).sqrt();
     #[unroll]
     for j in 0..owned {
         if first + 32 * j < end {

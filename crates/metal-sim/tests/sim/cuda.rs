@@ -27,18 +27,15 @@ fn tuned_cuda_kernels_stay_near_the_reference_and_keep_their_bits() {
 #[test]
 #[ignore = "slow"]
 fn bands_give_the_bits_of_a_lone_row() {
-    // The gate is whole bands, and the down product is split, into slices of two lengths.
+    // The gate has slices of two lengths, and the head has empty ones and a norm.
     let matrix = |dtype, shape: [usize; 2]| seeded::tensor("matrix", dtype, &shape, 0.05, 1).unwrap();
     let mut graph = Graph::default();
-    let x = graph.embed(matrix(DType::Q8_0, [331, 256])).unwrap();
+    let x = graph.embed(matrix(DType::Q8_0, [1001, 2816])).unwrap();
     let x = graph.pick(x);
-    let wide = graph.gather(&[x], (0..1024).map(|column| column % 255)).unwrap();
-    let pair = vec![matrix(DType::Q4_K, [896, 1024]); 2];
-    let gated = graph.matmul(wide, pair, Finish::Gate(Activation::Silu)).unwrap();
-    let long = graph.gather(&[gated], (0..8960).map(|column| column % 895)).unwrap();
-    let sum = graph.matmul(long, vec![matrix(DType::Q6_K, [256, 8960])], Finish::Add(x)).unwrap();
+    let gated = graph.matmul(x, vec![matrix(DType::Q4_K, [512, 2816]); 2], Finish::Gate(Activation::Silu)).unwrap();
+    let sum = graph.matmul(gated, vec![matrix(DType::Q6_K, [256, 512])], Finish::Keep).unwrap();
     let normed = graph.norm(sum, seeded::tensor("gain", DType::F32, &[256], 1.0, 2).unwrap(), 1e-5).unwrap();
-    graph.matmul(normed, vec![matrix(DType::Q8_0, [331, 256])], Finish::Keep).unwrap();
+    graph.matmul(normed, vec![matrix(DType::Q8_0, [1001, 256])], Finish::Keep).unwrap();
 
     let limits = Limits { prompt_rows: 1, generated_rows: 32, ..LIMITS };
     let mut loaded = load_on(assay_metal_sim::open_with_probe("sm90").unwrap(), &graph, limits).unwrap();
@@ -51,7 +48,7 @@ fn bands_give_the_bits_of_a_lone_row() {
     };
     let ((together, many), (alone, one)) = (step(&tokens), step(&tokens[26..]));
     assert!(together[26] == alone[0]);
-    assert!(many["matmul_mma_band"] > many["matmul_mma_total"] && !one.contains_key("matmul_mma_band"), "{many:?} {one:?}");
+    assert_eq!([many.get("matmul_mma_band"), one.get("matmul_mma_band")], [Some(&2), None]);
 }
 
 #[test]

@@ -1,7 +1,9 @@
 //! Attention on matrix units.
 
 use assay_graph::{Op, RowKind};
+use assay_kernels::cache::Heads;
 use assay_kernels::cuda::{Factor, GeneratedAttention, Operand, PromptAttention};
+use assay_kernels::sight::Sight;
 
 use super::{capability, cores};
 use crate::methods::Method;
@@ -15,6 +17,21 @@ pub struct AttentionMma;
 /// Pages that one group reads before a row is split.
 const SPLIT_PAGES: usize = 16;
 
+/// Two groups share a core only where half of its registers hold a page and the sums.
+fn resident(heads: Heads) -> usize {
+    if heads.k_padded() + heads.v_padded() <= 128 { 2 } else { 1 }
+}
+
+fn generated(site: &Site, heads: Heads) -> GeneratedAttention {
+    let (feeds, sinks) = (site.feeds.map(|feed| feed.operand), matches!(site.node().op, Op::SinkAttention { .. }));
+    let room = resident(heads) * cores(site);
+    let most_splits = (room / heads.kv_heads).clamp(1, 32);
+    // Smaller groups take longer, but less so than a second wave of them would.
+    let warps = if site.class() * heads.kv_heads > room { 4 } else { 8 };
+    let resident = resident(heads) * 8 / warps;
+    GeneratedAttention { heads, feeds, sinks, split_pages: SPLIT_PAGES, most_splits, warps, resident }
+}
+
 impl Method for AttentionMma {
     fn name(&self) -> &'static str {
         "attention_mma"
@@ -25,27 +42,26 @@ impl Method for AttentionMma {
     }
 
     fn suits(&self, site: &Site) -> bool {
-        // Larger heads do not fit in registers.
-        capability(site) >= 80
-            && matches!(&site.node().op, Op::Attention { spec, .. } if spec.k_size + spec.v_size <= 512)
+        let (Op::Attention { spec, .. } | Op::SinkAttention { spec, .. }) = &site.node().op else { return false };
+        // A larger head's sums do not fit in registers.
+        let fits = || generated(site, Cached::heads(site, true)).shared_bytes() <= site.device().shared_bytes as usize;
+        capability(site) >= 80 && spec.v_size <= 512 && spec.k_size <= 1024 && fits()
     }
 
     fn calls(&self, site: &Site) -> Vec<Call> {
         let cached = Cached::new(site, true);
         let (heads, feeds, rows) = (cached.heads, site.feeds.map(|feed| feed.operand), site.rows());
-        let outputs = [site.out(), site.feeds.map_or(Arg::UNUSED, |feed| feed.values)];
-        // Two groups share a core only where half of its registers hold a page and the sums.
-        let resident = if heads.k_padded() + heads.v_padded() <= 128 { 2 } else { 1 };
+        let (sight, table) = Cached::sight(site);
+        let outputs = [table, site.out(), site.feeds.map_or(Arg::UNUSED, |feed| feed.values)];
         if site.kind() == RowKind::Prompt {
-            let kernel = PromptAttention { heads, feeds, resident };
+            let kernel = PromptAttention { heads, feeds, sinks: sight == Sight::Sinks, resident: resident(heads) };
             let args = [&[cached.table, site.table(Section::Spans)][..], &cached.stashed, &outputs].concat();
             return vec![
                 cached.stash(site),
                 Call::new(kernel, kernel.groups(site.shape.spans), &args, &[site.shape.spans]),
             ];
         }
-        let most_splits = (resident * cores(site) / heads.kv_heads).clamp(1, 32);
-        let kernel = GeneratedAttention { heads, feeds, split_pages: SPLIT_PAGES, most_splits, resident };
+        let kernel = generated(site, heads);
         let counts = Arg { place: Place::Counts, bytes: rows * heads.heads * 4 };
         let args = [&cached.storing()[..], &[site.scratch("partials", rows * kernel.partials() * 4), counts], &outputs]
             .concat();

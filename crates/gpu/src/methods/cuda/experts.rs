@@ -1,14 +1,15 @@
 //! Mixtures of experts, as grouped products on matrix units.
 
 use assay_graph::Op;
-use assay_kernels::cuda::{Blocks, Collect, Deal, Factor, Matrix, Operand, Packing, Product, Scatter};
+use assay_kernels::cuda::{Blocks, Collect, Deal, Factor, Operand, Packing, Product, Scatter};
 use assay_kernels::product::Combine;
+use assay_kernels::unpacks;
 
 use super::tiles::{self, Rows};
 use super::{Unit, products};
 use crate::feeds::{Feed, OWN};
 use crate::methods::Method;
-use crate::packed::{DOWN, FIRST};
+use crate::packed::{DOWN, FIRST, Packed};
 use crate::place::{Arg, Constant};
 use crate::site::{Call, Site};
 
@@ -25,11 +26,9 @@ impl Method for Experts {
 
     fn suits(&self, site: &Site) -> bool {
         let Op::Experts { experts, .. } = &site.node().op else { return false };
-        let roles @ [gate, up, down] = &experts.matrices()[0];
-        // Each expert must be whole tiles, for all to be packed as one matrix.
-        let whole = gate.rows().is_multiple_of(128) && down.rows().is_multiple_of(16) && gate.cols().is_multiple_of(2);
-        let packs = roles.iter().all(|role| Packing::of(role.dtype).is_some_and(Packing::bfloat));
-        self.0.suits(site) && whole && packs && gate.dtype == up.dtype && experts.biases().is_none()
+        let roles @ [gate, up, _] = &experts.matrices()[0];
+        let packs = roles.iter().all(|role| unpacks(role.dtype) && Packing(role.dtype).bfloat());
+        self.0.suits(site) && packs && gate.dtype == up.dtype && gate.cols().is_multiple_of(2)
     }
 
     fn calls(&self, site: &Site) -> Vec<Call> {
@@ -54,22 +53,24 @@ impl Method for Experts {
         };
         let hidden = Feed::new(operand(experts.hidden()), filled * size, OWN[1]);
 
+        let biases = experts.biases().map(|_| site.constant(Constant::Floats(site.value, experts.weights.len() - 1)));
         let product = |role: usize, combine: Combine, from: Feed, to: Option<Feed>| {
-            let weight = &experts.weights[role];
-            let matrix = Matrix::new(&[(weight.dtype, weight.rows())], weight.cols(), combine.is_gate());
-            let product = Product { matrix, input: from.operand, combine, feeds: to.map(|to| to.operand), routed: Some(spec) };
+            let (matrix, feeds) = (Packed::new(site.graph(), site.value, role).matrix, to.map(|to| to.operand));
+            let product = Product { matrix, input: from.operand, combine, feeds, routed: Some(spec), biased: biases.is_some() };
             let (packed, none) = (site.constant(Constant::Packed(site.value, role)), Arg::UNUSED);
-            let args = [packed, blocks, from.values, from.factors, none, none, results, to.map_or(none, |to| to.values), none];
+            let (added, next) = (biases.unwrap_or(none), to.map_or(none, |to| to.values));
+            let args = [packed, blocks, from.values, from.factors, added, none, results, next, none];
             let rows = Rows { class: size, blocks: spec.most(site.class()) };
-            tiles::calls(site, self.0, product, rows, args, [filled * size, 0])
+            tiles::call(site, self.0, product, rows, &args, &[filled * size, 0])
         };
         let deal = (!spec.alone).then(|| Call::new(Deal(spec), [1; 3], &[routes, blocks, places], &[choices, filled]));
         let collect = Collect { blocks: spec, width };
-        let mut calls = Vec::from_iter(deal.into_iter().chain(prepare));
-        calls.extend(product(FIRST, Combine::Gate(experts.activation), input, Some(hidden)));
-        calls.extend(product(DOWN, Combine::Keep, hidden, None));
-        calls.push(Call::new(collect, collect.groups(site.rows()), &[results, routes, places, site.out()], &[]));
-        calls
+        let rest = [
+            product(FIRST, Combine::Gate(experts.activation), input, Some(hidden)),
+            product(DOWN, Combine::Keep, hidden, None),
+            Call::new(collect, collect.groups(site.rows()), &[results, routes, places, site.out()], &[]),
+        ];
+        deal.into_iter().chain(prepare).chain(rest).collect()
     }
 
     fn operand(&self, site: &Site) -> Option<Operand> {

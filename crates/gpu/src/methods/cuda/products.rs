@@ -36,9 +36,9 @@ impl Method for MatMul {
         let words = [site.rows(), site.planner.gain(site.value).recip().to_bits() as usize];
         let matrix = Packed::new(site.graph(), site.value, FIRST).matrix.merged();
         let feeds = site.feeds.map(|feed| feed.operand);
-        let product = Product { matrix, input: input.operand, combine, feeds, routed: None };
+        let product = Product { matrix, input: input.operand, combine, feeds, routed: None, biased: false };
         let rows = Rows { class: site.class(), blocks: 1 };
-        prepare.into_iter().chain(tiles::calls(site, self.0, product, rows, args, words)).collect()
+        prepare.into_iter().chain([tiles::call(site, self.0, product, rows, &args, &words)]).collect()
     }
 
     fn tolerance(&self, site: &Site) -> f32 {
@@ -49,11 +49,11 @@ impl Method for MatMul {
     fn operand(&self, site: &Site) -> Option<Operand> {
         let (combine, _) = combine(site).filter(|_| self.0.suits(site))?;
         let weights = site.node().op.weights();
-        let first = Packing::of(weights[0].dtype)?;
+        let first = Packing(weights[0].dtype);
         let alike = |other: Packing| if combine.is_gate() { other == first } else { other.bfloat() == first.bfloat() };
         let factor = if first.bfloat() { Factor::One } else { Factor::Unit };
         let operand = Operand { width: weights[0].cols(), stacked: self.0 == Unit::Wgmma, factor };
-        weights.iter().all(|weight| Packing::of(weight.dtype).is_some_and(alike)).then_some(operand)
+        weights.iter().all(|weight| alike(Packing(weight.dtype))).then_some(operand)
     }
 
     fn feeds(&self, site: &Site, operand: Operand, plain: bool) -> bool {

@@ -1,13 +1,10 @@
 //! Chooses a product's tiles from the device's properties. No choice here changes a row's bits.
 
-use assay_kernels::cuda::{BLOCK_BYTES, Band, Mma, Product, SLICES, Total, Wgmma};
+use assay_kernels::cuda::{BLOCK_BYTES, Band, Mma, Product, Wgmma};
 
 use super::{Unit, capability, cores};
 use crate::place::Arg;
 use crate::site::{Call, Site};
-
-/// Bytes that a core gets from L2 in a cycle.
-const L2_BYTES: usize = 36;
 
 /// About `blocks` blocks of up to `class` rows, each with weights of its own. An ordinary product has one.
 #[derive(Clone, Copy)]
@@ -16,64 +13,37 @@ pub struct Rows {
     pub blocks: usize,
 }
 
-/// The launches of `product` on the number of rows that is the first of `words`.
-pub fn calls(site: &Site, unit: Unit, product: Product, rows: Rows, mut args: [Arg; 9], words: [usize; 2]) -> Vec<Call> {
+/// The launch of `product` on the number of rows that is the first of `words`.
+pub fn call(site: &Site, unit: Unit, product: Product, rows: Rows, args: &[Arg], words: &[usize]) -> Call {
     if unit == Unit::Wgmma {
         let kernel = wgmma(site, product, rows);
         let groups = kernel.groups(words[0]);
-        vec![Call::new(kernel, groups, &args, &words)]
+        Call::new(kernel, groups, args, words)
     } else if let Some(kernel) = band(site, &product, rows.class) {
-        let total = (kernel.splits > 1).then_some(Total(product)).map(|total| {
-            args[1] = site.scratch("slices", total.bytes(words[0]));
-            let groups = total.groups(words[0]);
-            Call::new(total, groups, &args, &words)
-        });
         let groups = kernel.groups(words[0]);
-        [Call::new(kernel, groups, &args, &words)].into_iter().chain(total).collect()
+        Call::new(kernel, groups, args, words)
     } else {
         let kernel = mma(site, product, rows);
         let groups = kernel.groups(words[0]);
-        vec![Call::new(kernel, groups, &args, &words)]
+        Call::new(kernel, groups, args, words)
     }
 }
 
-/// The bands that take the fewest cycles, by a rough model, unless `Mma` would take fewer.
+/// For a matrix with enough tiles, the bands that leave the busiest core the least to do.
 fn band(site: &Site, product: &Product, class: usize) -> Option<Band> {
-    /// Cycles that a warp takes to unpack a chunk of a tile, and to multiply it by eight rows.
-    const UNPACK: usize = 110;
-    const MULTIPLY: usize = 40;
-    /// Cycles that a group takes to start and end, and that `Total` takes.
-    const GROUP: usize = 2500;
-    const TOTAL: usize = 3500;
-
     let (matrix, eights) = (&product.matrix, class.div_ceil(8).min(4));
-    if capability(site) < 90 || product.routed.is_some() || !(4..=64).contains(&class) {
+    let groups = |tiles| class.div_ceil(8 * eights) * matrix.groups(matrix.parts.len(), tiles);
+    // Each of a core's four schedulers needs two warps.
+    if capability(site) < 90 || product.routed.is_some() || !(4..=64).contains(&class) || groups(7) < cores(site) {
         return None;
     }
-    let (blocks, chunks) = (class.div_ceil(8 * eights), product.input.chunks());
-    let chunk_bytes = matrix.bytes() / (matrix.tiles() * chunks);
-    let cycles = |&(warps, tiles, splits): &(usize, usize, usize)| {
-        let groups = blocks * splits * matrix.groups(matrix.parts.len(), warps * tiles);
-        let loading = (eights * BLOCK_BYTES + warps * tiles * chunk_bytes) / L2_BYTES;
-        // A core has four schedulers, and a lone warp leaves one idle half of the time.
-        let multiplying = warps.div_ceil(4).max(2) * tiles * (UNPACK + eights * MULTIPLY);
-        let reading = warps * (16 * eights + 10 * tiles);
-        let chunk = loading.max(multiplying + reading / 4);
-        groups.div_ceil(cores(site)) * (chunks.div_ceil(splits) * chunk + GROUP) + usize::from(splits > 1) * TOTAL
-    };
+    let kernel = |(warps, tiles)| Band { product: product.clone(), warps, tiles, eights, slots: 2, stages: 2 };
+    // Two tiles share a warp's loads of the activations, and a group takes about as long to start as one tile takes.
+    let work = |&(warps, tiles): &(usize, usize)| groups(warps * tiles).div_ceil(cores(site)) * (warps.div_ceil(4) * (4 * tiles + 1) + 1);
     let room = site.device().shared_bytes as usize;
-    let Mma { tiles, resident, .. } = mma(site, product.clone(), Rows { class, blocks: 1 });
-    let loading = (class.min(32) * BLOCK_BYTES / 8 + tiles * chunk_bytes) / L2_BYTES;
-    let chunk = loading.max(tiles * (UNPACK + eights * MULTIPLY) / 4);
-    let waves = (blocks * matrix.groups(matrix.parts.len(), tiles)).div_ceil(cores(site));
-    let to_beat = waves * (chunks * chunk + GROUP / resident);
-
-    let shapes = (4..=16).flat_map(|warps| [1, 2].map(|tiles| (warps, tiles)));
-    let shapes = shapes.flat_map(|(warps, tiles)| [1, 2, 4, SLICES].map(|splits| (warps, tiles, splits)));
-    let kernel = |(warps, tiles, splits)| Band { product: product.clone(), warps, tiles, eights, splits, slots: 2, stages: 2, resident: 1 };
-    let better = shapes.filter(|shape| cycles(shape) < to_beat && kernel(*shape).shared_bytes() <= room);
-    let mut kernel = kernel(better.min_by_key(cycles)?);
-    (kernel.slots, kernel.stages) = (kernel.turns().min(6), kernel.turns().min(4));
+    let shapes = (7..=16).flat_map(|warps| [(warps, 1), (warps, 2)]).filter(|&(warps, tiles)| warps * tiles <= 24);
+    let mut kernel = kernel(shapes.filter(|&shape| kernel(shape).shared_bytes() <= room).min_by_key(work)?);
+    (kernel.slots, kernel.stages) = (6, 4);
     while kernel.shared_bytes() > room {
         *(if kernel.slots >= kernel.stages && kernel.slots > 2 { &mut kernel.slots } else { &mut kernel.stages }) -= 1;
     }
@@ -88,13 +58,21 @@ fn mma(site: &Site, product: Product, Rows { class, blocks }: Rows) -> Mma {
         3..=8 => 2,
         _ => 4,
     };
-    let tiles = (blocks * product.matrix.groups(product.matrix.parts.len(), 1)).div_ceil(cores(site)).min(most);
+    // Blocks that are kept verbatim take many registers and instructions to widen.
+    let verbatim = product.matrix.parts.iter().any(|part| part.packing.is_verbatim());
+    let most = if verbatim { eights.min(2) } else { most };
+    let all = blocks * product.matrix.groups(product.matrix.parts.len(), 1);
+    let tiles = all.div_ceil(cores(site)).min(most);
     // Small groups leave room for the next kernel's, whose loads then keep memory busy between the two.
-    // With the K types' short records, three groups that load further ahead beat four, where a core has the room.
+    // With the K types' short records, fewer groups that load further ahead are better, where a core has the room.
     let short = product.matrix.parts.iter().all(|part| part.packing.chunks() == 2) && product.routed.is_none();
-    let deep = (eights, tiles) == (1, 1) && short && site.device().shared_bytes >= 3 * (64 << 10);
+    let deep = eights == 1 && short && !verbatim && site.device().shared_bytes >= 3 * (64 << 10);
     let (resident, slots) = match (eights, tiles) {
-        _ if deep => (3, 3),
+        // So few groups are bound by what one core can load, and had better have it early.
+        _ if all < cores(site) / 8 => (1, 6),
+        (1, _) if verbatim => (2, 3),
+        (1, 1) if deep => (3, 3),
+        _ if deep => (2, 3),
         (1, 1) => (4, 2),
         (1, _) => (3, 2),
         _ => (1, 4),
@@ -110,6 +88,8 @@ fn mma(site: &Site, product: Product, Rows { class, blocks }: Rows) -> Mma {
 
 /// The tiles whose waves of groups take the fewest cycles, by a rough model of one chunk.
 fn wgmma(site: &Site, product: Product, Rows { class, blocks }: Rows) -> Wgmma {
+    /// Bytes that a core gets from L2 in a cycle.
+    const L2_BYTES: usize = 36;
     /// Cycles that four warps take to unpack a chunk, and to multiply it by eight rows; and that any chunk costs.
     const UNPACK: usize = 200;
     const MULTIPLY: usize = 32;
