@@ -4,8 +4,8 @@ use assay_formats::DType;
 use assay_graph::reference::{Reference, matmul_column, relative_error};
 use assay_graph::seeded::{self, Shape};
 use assay_graph::{
-    CacheType, Graph, HostBackend, HostOps, KernelCheck, KernelStatus, Limits, Op, PAGE, Pairing, RowKind, Run, Sliding, Step,
-    Value, Want, every_op,
+    CacheType, Graph, HostBackend, HostOps, KernelCheck, KernelStatus, Limits, Op, PAGE, Pairing, RowKind, Run,
+    Sliding, Step, Value, Want, every_op,
 };
 
 use crate::device::{Target, check_gpu, on_device};

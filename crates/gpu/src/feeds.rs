@@ -23,8 +23,12 @@ pub struct Feed {
 
 impl Feed {
     pub fn new(operand: Operand, rows: usize, slot: usize) -> Self {
-        let values = Arg { place: Place::Operand { slot, width: operand.width, stacked: operand.stacked }, bytes: operand.bytes(rows) };
-        let factors = Arg { place: Place::Factors { slot }, bytes: (rows * operand.factors()).max(4) * size_of::<f32>() };
+        let values = Arg {
+            place: Place::Operand { slot, width: operand.width, stacked: operand.stacked },
+            bytes: operand.bytes(rows),
+        };
+        let factors =
+            Arg { place: Place::Factors { slot }, bytes: (rows * operand.factors()).max(4) * size_of::<f32>() };
         Self { operand, values, factors, plain: false, norm: None }
     }
 }
@@ -77,7 +81,9 @@ pub fn connect(stages: &mut [Stage]) -> Vec<Value> {
         let slot = |value| site.planner.operand_slot(value);
         let mut unfed = readers(&site);
         if !unfed.is_empty() {
-            unfed.retain(|(reader, _)| stages[reader.0].site.fed.is_none() || stages[reader.0].site.inputs()[0] != site.value);
+            unfed.retain(|(reader, _)| {
+                stages[reader.0].site.fed.is_none() || stages[reader.0].site.inputs()[0] != site.value
+            });
             absorbed.extend(unfed.is_empty().then_some(site.value));
         }
         let direct = unfed.iter().find_map(|&(_, operand)| operand).and_then(|operand| {
@@ -88,12 +94,15 @@ pub fn connect(stages: &mut [Stage]) -> Vec<Value> {
         let normed = || {
             let operand = past_norm(&site).filter(|&operand| method.feeds(&site, operand, true))?;
             let norm = &stages[index + 1].site;
-            let feed = Feed { plain: true, norm: Some(norm.value), ..Feed::new(operand, site.rows(), slot(norm.value) + 1) };
+            let feed =
+                Feed { plain: true, norm: Some(norm.value), ..Feed::new(operand, site.rows(), slot(norm.value) + 1) };
             Some((readers(norm), feed))
         };
         let Some((readers, feed)) = normed().or(direct) else { continue };
         stages[index].site.feeds = Some(feed);
-        for (reader, _) in readers.into_iter().filter(|(_, own)| own.is_some_and(|own| own.bfloat() == feed.operand.bfloat() && own.stacked == feed.operand.stacked)) {
+        for (reader, _) in readers.into_iter().filter(|(_, own)| {
+            own.is_some_and(|own| own.bfloat() == feed.operand.bfloat() && own.stacked == feed.operand.stacked)
+        }) {
             stages[reader.0].site.fed = Some(feed);
         }
     }

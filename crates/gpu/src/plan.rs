@@ -7,10 +7,10 @@ use assay_device::DeviceInfo;
 use assay_graph::{Error, Graph, Limits, Op, Placement, Result, Value};
 
 use crate::methods::{METHODS, Method};
-use crate::{feeds, packed};
 use crate::place::{Constant, Place};
 use crate::shape::Shape;
 use crate::site::{SAMPLE, Site, Stage, buffer_sizes};
+use crate::{feeds, packed};
 
 /// What a plan shows for a node that is on the CPU for lack of room, and not for lack of a kernel.
 pub const SPILLED: &str = "cpu (no room)";

@@ -38,10 +38,17 @@ fn seeded(device: &DeviceInfo) -> Result<Vec<(Graph, Limits)>> {
     ];
     let types = DType::ALL.iter().filter(|&&dtype| assay_kernels::unpacks(dtype)).map(|&dtype| (reader(dtype), NARROW));
     let hopper = device.cores.filter(|_| matches!(device.api, Api::Cuda(90..)));
-    let latent = Shape { layers: 1, attention: attention(3, 1, 320, 288, Pairing::Halves), ..Shape::small(DType::BF16) };
+    let latent =
+        Shape { layers: 1, attention: attention(3, 1, 320, 288, Pairing::Halves), ..Shape::small(DType::BF16) };
     let large_heads = device.cores.map(|_| (latent.graph(1), Limits { prompt_rows: 32, ..NARROW }));
     let large = hopper.map(|cores| (tall(cores as usize), Limits { prompt_rows: 1, ..WIDE }));
-    models.into_iter().chain(large_heads).chain(large).chain(types).map(|(graph, limits)| Ok((graph?, limits))).collect()
+    models
+        .into_iter()
+        .chain(large_heads)
+        .chain(large)
+        .chain(types)
+        .map(|(graph, limits)| Ok((graph?, limits)))
+        .collect()
 }
 
 /// The least graph that has a weight type read by an embedding, by a gate and by a plain product.
@@ -61,7 +68,8 @@ fn tall(cores: usize) -> Result<Graph> {
     let mut graph = Graph::default();
     let x = graph.embed(matrix(9, 1)?)?;
     let x = graph.pick(x);
-    let gated = graph.matmul(x, vec![matrix(60 * cores, 2)?, matrix(60 * cores, 3)?], Finish::Gate(Activation::Silu))?;
+    let gated =
+        graph.matmul(x, vec![matrix(60 * cores, 2)?, matrix(60 * cores, 3)?], Finish::Gate(Activation::Silu))?;
     graph.gather(&[gated], 0..9)?;
     Ok(graph)
 }

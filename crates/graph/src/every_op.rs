@@ -111,7 +111,8 @@ impl Builder {
         let weight = self.table(&[WIDTH], &[1.0])?;
         let x = self.graph.norm(residual, weight, 1e-6)?;
         let router = seeded::tensor("router", DType::F32, &[COUNT, WIDTH], 0.06, self.rng.u64(..))?;
-        let (logits, table) = (self.graph.matmul(x, vec![router], Finish::Keep)?, self.table(&[2, COUNT], &[0.0, 1.0])?);
+        let (logits, table) =
+            (self.graph.matmul(x, vec![router], Finish::Keep)?, self.table(&[2, COUNT], &[0.0, 1.0])?);
         let routes = self.graph.add(Op::Router { logits, table, spec })?;
         // As in gpt-oss, the experts with biases are MXFP4, and fill no tile.
         let biased = matches!(activation, Activation::ClampedSwish(_));

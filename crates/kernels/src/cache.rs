@@ -10,7 +10,10 @@ use cubecl::prelude::*;
 use cubecl_core as cubecl;
 
 use crate::emit::{Kernel, expand};
-use crate::math::{Floats, Halves, await_earlier, release_next, from_half, from_halves, inverse, lane, to_half, unit_of, warp, warp_max};
+use crate::math::{
+    Floats, Halves, await_earlier, from_half, from_halves, inverse, lane, release_next, to_half, unit_of, warp,
+    warp_max,
+};
 use crate::portable::WARPS;
 use crate::table::{self, PAGE};
 

@@ -219,13 +219,7 @@ pub fn judge(
 }
 
 /// The error of an operand that was written beside the plain rows `sums`.
-fn feed_error(
-    machine: &mut Machine,
-    workspace: &Workspace,
-    site: &Site,
-    step: &Step,
-    sums: Vec<f32>,
-) -> Result<f32> {
+fn feed_error(machine: &mut Machine, workspace: &Workspace, site: &Site, step: &Step, sums: Vec<f32>) -> Result<f32> {
     let Some(feed) = site.feeds.filter(|feed| feed.plain) else { return Ok(0.0) };
     let mut expected = sums;
     if let Some(norm) = feed.norm {

@@ -57,7 +57,9 @@ fn input(site: &Site, index: usize) -> Arg {
 fn launch_values(site: &Site, kernel: Values, first: usize, [b, c]: [Arg; 2]) -> Call {
     let widths = [site.graph().node(site.inputs()[first]).width, site.node().width];
     let args = [input(site, first), b, c, site.out()];
-    let Some(feed) = site.feeds else { return Call::new(kernel, Values::groups(widths[1], site.rows()), &args, &widths) };
+    let Some(feed) = site.feeds else {
+        return Call::new(kernel, Values::groups(widths[1], site.rows()), &args, &widths);
+    };
     let kernel = Feeding { values: kernel, operand: feed.operand, plain: feed.plain };
     Call::new(kernel, kernel.groups(site.rows()), &[&args[..], &site.feeding()].concat(), &widths[..1])
 }

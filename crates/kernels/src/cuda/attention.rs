@@ -106,7 +106,8 @@ fn prompt(
     let span = (count - 1 - number.min(count - 1)) * ENTRY;
     let skipped = job / group % comptime!(2 / eights) * 8;
     if number < count && skipped < spans[span + 1] as usize {
-        let (top, len) = (spans[span] as usize + skipped, (spans[span + 1] as usize - skipped).min(comptime!(8 * eights)));
+        let (top, len) =
+            (spans[span] as usize + skipped, (spans[span + 1] as usize - skipped).min(comptime!(8 * eights)));
         let kv_head = CUBE_POS_X as usize;
         let head = kv_head * group + job % group;
         let start = table::position(table, top);
@@ -128,12 +129,19 @@ fn prompt(
             end: last / PAGE + 1,
             last,
         };
-        let mixture = attend(table, &find_queries(queries, query_units, &heads, positions, spec), &pages, first_visible(start, spec) / PAGE, pass);
+        let mixture = attend(
+            table,
+            &find_queries(queries, query_units, &heads, positions, spec),
+            &pages,
+            first_visible(start, spec) / PAGE,
+            pass,
+        );
 
         let slices = comptime!(spec.v_padded() / 16);
         #[unroll]
         for eight in 0..eights {
-            let scale = by_query(1.0 / with_sink(sinks, head, mixture.tops[eight], mixture.totals[eight], kernel.sinks));
+            let scale =
+                by_query(1.0 / with_sink(sinks, head, mixture.tops[eight], mixture.totals[eight], kernel.sinks));
             #[unroll]
             for odd in 0..2usize {
                 let own = eight * 8 + lane() % 4 * 2 + odd;
@@ -293,7 +301,14 @@ fn generated(
     let splits = ((seen + kernel.split_pages - 1) / kernel.split_pages).min(kernel.most_splits);
     let first = first_page + seen * split / splits;
     let end = first_page + seen * (split + 1) / splits;
-    let pages = Pages { cache: ptx::global(&*cache), units: ptx::global(&*units), pages_at: table::pages_at(table, row), kv_head, end, last };
+    let pages = Pages {
+        cache: ptx::global(&*cache),
+        units: ptx::global(&*units),
+        pages_at: table::pages_at(table, row),
+        kv_head,
+        end,
+        last,
+    };
     if split < splits {
         for page in range_stepped(first + warp(), end.min(first + kernel.split_pages), kernel.warps) {
             prefetch(&pages, block_number(table, &pages, page, spec), spec);
@@ -315,7 +330,19 @@ fn generated(
             let cached = spec.heads + (job - bundle) % 2 * spec.kv_heads + kv_head;
             let head = select(job < bundle, first_head + job, cached);
             let number = table[pages.pages_at + page] as usize;
-            stash_head(qkv, turns, queries, query_units, cache, units, row - earlier, last - earlier, number, head, spec);
+            stash_head(
+                qkv,
+                turns,
+                queries,
+                query_units,
+                cache,
+                units,
+                row - earlier,
+                last - earlier,
+                number,
+                head,
+                spec,
+            );
         }
     }
     sync_cube();

@@ -72,7 +72,13 @@ impl Kernel for Band {
     }
 
     fn expand(&self, builder: &mut KernelBuilder) {
-        expand!(builder, band, [weights, blocks, input, factors, residual, gain, out, next, squares], [rows, restore], self);
+        expand!(
+            builder,
+            band,
+            [weights, blocks, input, factors, residual, gain, out, next, squares],
+            [rows, restore],
+            self
+        );
     }
 }
 
@@ -87,13 +93,26 @@ fn fetch_stage(input: u64, shared: u32, turn: usize, rows: usize, #[comptime] ch
     for n in 0..comptime!(spec.eights) {
         let eight = (CUBE_POS_X as usize * comptime!(spec.eights) + n).min((rows - 1) / 8);
         let block = block_at(eight, turn * chunks, comptime!(spec.product.input));
-        ptx::copy_bulk(stage + comptime!((n * bytes) as u32), input + (block * BLOCK_BYTES) as u64, barrier, bytes, false);
+        ptx::copy_bulk(
+            stage + comptime!((n * bytes) as u32),
+            input + (block * BLOCK_BYTES) as u64,
+            barrier,
+            bytes,
+            false,
+        );
     }
 }
 
 /// Adds one turn's products to `sums`.
 #[cube]
-fn multiply(memory: &[u16], slot: u32, stage: u32, sums: &mut Array<Floats>, #[comptime] part: usize, #[comptime] spec: &Band) {
+fn multiply(
+    memory: &[u16],
+    slot: u32,
+    stage: u32,
+    sums: &mut Array<Floats>,
+    #[comptime] part: usize,
+    #[comptime] spec: &Band,
+) {
     let packing = comptime!(spec.product.matrix.parts[part].packing);
     let chunks = comptime!(packing.chunks());
     let eights = comptime!(spec.eights);
@@ -162,7 +181,16 @@ fn band(
                 fetch_stage(ptx::global(input), shared, thread(), rows, chunks, spec);
             }
             sync_plane();
-            share_row_factors(factors, 0u64, row_factors, top, rows, eights, comptime!(spec.warps), comptime!(&spec.product));
+            share_row_factors(
+                factors,
+                0u64,
+                row_factors,
+                top,
+                rows,
+                eights,
+                comptime!(spec.warps),
+                comptime!(&spec.product),
+            );
 
             // Adding to -0 changes no bit.
             let mut totals = filled(comptime!(-0f32), fragments);
@@ -171,7 +199,14 @@ fn band(
                 for turn in slice_start(slice, records)..slice_start(slice + 1, records) {
                     let slot = ring::take(&ring, turn, shape);
                     stages::take(barriers, turn, stages);
-                    multiply(&memory, slot, shared + (turn % stages * comptime!(spec.stage_bytes())) as u32, &mut sums, part, spec);
+                    multiply(
+                        &memory,
+                        slot,
+                        shared + (turn % stages * comptime!(spec.stage_bytes())) as u32,
+                        &mut sums,
+                        part,
+                        spec,
+                    );
                     ring::give_back(&ring, turn, shape);
                     if turn + stages < records {
                         if stages::leave(barriers, turn, stages, comptime!(spec.warps)) {
@@ -190,7 +225,8 @@ fn band(
             for i in 0..fragments {
                 let (tile, first) = (ring.tile + i / eights, i % eights * 8);
                 if tile < comptime!(shape.part.tiles) && top + first < rows {
-                    let (added, gains) = (read_added(residual, 0usize, tile, top + first, rows, ending), read_gain(gain, tile, ending));
+                    let (added, gains) =
+                        (read_added(residual, 0usize, tile, top + first, rows, ending), read_gain(gain, tile, ending));
                     let scale = fragment_factors(restore, row_factors, first.runtime(), comptime!(shape.part), operand);
                     finish(totals[i], scale, added, gains, tile, top + first, rows, out, next, squares, ending);
                 }

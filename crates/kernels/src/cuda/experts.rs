@@ -78,7 +78,11 @@ fn enter_routed(weights: u64, blocks: u64, #[comptime] product: &Product) -> Blo
     if count == 0 {
         terminate!();
     }
-    Block { expert, weights: weights + expert as u64 * comptime!(product.matrix.bytes() as u64), rows: block * spec.size + count }
+    Block {
+        expert,
+        weights: weights + expert as u64 * comptime!(product.matrix.bytes() as u64),
+        rows: block * spec.size + count,
+    }
 }
 
 /// The row of a product's operand that row `row` reads. A routed gate reads the step's own rows, unless they were

@@ -48,7 +48,13 @@ impl Ending {
 
 impl Product {
     pub(super) fn ending(&self, part: usize) -> Ending {
-        Ending { part: self.matrix.parts[part], width: self.matrix.outputs(), combine: self.combine, feeds: self.feeds, biased: self.biased.then_some(self.matrix.cols) }
+        Ending {
+            part: self.matrix.parts[part],
+            width: self.matrix.outputs(),
+            combine: self.combine,
+            feeds: self.feeds,
+            biased: self.biased.then_some(self.matrix.cols),
+        }
     }
 }
 
@@ -101,7 +107,8 @@ pub fn share_row_factors(
             let mut own = Array::<f32>::new(turns);
             #[unroll]
             for i in 0..turns {
-                own[i] = row_factor(factors, input_row(blocks, (top + i * warps + warp()).min(rows - 1), product), input);
+                own[i] =
+                    row_factor(factors, input_row(blocks, (top + i * warps + warp()).min(rows - 1), product), input);
             }
             #[unroll]
             for i in 0..turns {
@@ -165,7 +172,14 @@ fn read_fragment(
 
 /// What `finish` adds to a fragment: a residual, the biases of `expert`, or nothing.
 #[cube]
-pub fn read_added(residual: &[f32], expert: usize, tile: usize, top: usize, rows: usize, #[comptime] spec: Ending) -> Floats {
+pub fn read_added(
+    residual: &[f32],
+    expert: usize,
+    tile: usize,
+    top: usize,
+    rows: usize,
+    #[comptime] spec: Ending,
+) -> Floats {
     let cols = comptime!(spec.biased.unwrap_or(0));
     let mut added = Floats::new(0.0);
     if comptime!(spec.combine == Combine::Add) {
@@ -178,7 +192,10 @@ pub fn read_added(residual: &[f32], expert: usize, tile: usize, top: usize, rows
             let column = if gate { column_at(tile * 8 + lane() / 4) } else { output_of(tile, i) };
             let first = comptime!(if gate { i / 2 * spec.width } else { 2 * cols });
             // A gate's padding must come out as zeros.
-            added.insert(i, select(column < spec.width, residual[start + first + column.min(comptime!(spec.width - 1))], 0.0));
+            added.insert(
+                i,
+                select(column < spec.width, residual[start + first + column.min(comptime!(spec.width - 1))], 0.0),
+            );
         }
     }
     added
@@ -187,7 +204,11 @@ pub fn read_added(residual: &[f32], expert: usize, tile: usize, top: usize, rows
 /// The weight of the norm that `finish` applies to what it feeds, if any.
 #[cube]
 pub fn read_gain(gain: &[f32], tile: usize, #[comptime] spec: Ending) -> Floats {
-    if comptime!(spec.is_normed()) { read_fragment(gain, tile, 0usize, 1usize, 0usize, spec.part) } else { Floats::new(0.0) }
+    if comptime!(spec.is_normed()) {
+        read_fragment(gain, tile, 0usize, 1usize, 0usize, spec.part)
+    } else {
+        Floats::new(0.0)
+    }
 }
 
 #[cube]

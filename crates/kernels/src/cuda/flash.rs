@@ -149,7 +149,8 @@ fn score(queries: &Array<Quad>, keys: &Array<Quad>, scores: &mut Array<Floats>, 
     #[unroll]
     for j in 0..comptime!(count / pass.eights) {
         let first = queries[comptime!(j * pass.eights)];
-        let second = if comptime!(pass.eights == 2) { queries[comptime!(2 * j + 1)] } else { Quad::new(ptx::register(0u32)) };
+        let second =
+            if comptime!(pass.eights == 2) { queries[comptime!(2 * j + 1)] } else { Quad::new(ptx::register(0u32)) };
         #[unroll]
         for turn in 0..4usize {
             let key = fragment(keys, comptime!(2 * j + turn % 2), pass.heads);

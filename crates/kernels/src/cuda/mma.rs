@@ -58,14 +58,7 @@ impl Mma {
 
     fn ring(&self, part: usize) -> RingShape {
         let Self { slots, tiles, bulk, once, ref product, .. } = *self;
-        RingShape {
-            part: product.matrix.parts[part],
-            cols: product.matrix.cols,
-            slots,
-            tiles,
-            bulk,
-            once,
-        }
+        RingShape { part: product.matrix.parts[part], cols: product.matrix.cols, slots, tiles, bulk, once }
     }
 
     /// A warp's slots, which afterwards hold its sums.
@@ -108,7 +101,13 @@ impl Kernel for Mma {
 
 /// `load_chunk` for each record of a slot.
 #[cube]
-pub fn load_tiles(memory: &[u16], slot: u32, #[comptime] chunk: usize, #[comptime] tiles: usize, #[comptime] packing: Packing) -> Sequence<Array<u32>> {
+pub fn load_tiles(
+    memory: &[u16],
+    slot: u32,
+    #[comptime] chunk: usize,
+    #[comptime] tiles: usize,
+    #[comptime] packing: Packing,
+) -> Sequence<Array<u32>> {
     let mut words = Sequence::<Array<u32>>::new();
     #[unroll]
     for tile in 0..tiles {
@@ -246,7 +245,8 @@ fn product(
             let mut sources = Array::<u64>::new(eights);
             #[unroll]
             for n in 0..eights {
-                let row = input_row(ptx::global(blocks), (top + n * 8 + lane() / 4).min(rows - 1), comptime!(&spec.product));
+                let row =
+                    input_row(ptx::global(blocks), (top + n * 8 + lane() / 4).min(rows - 1), comptime!(&spec.product));
                 let block = block_at(row / 8, ring.first_record * chunks, operand);
                 sources[n] = ptx::global(input) + (block * BLOCK_BYTES + (row % 8 * 4 + lane() % 4) * 16) as u64;
             }
@@ -269,7 +269,16 @@ fn product(
                     }
                 }
             }
-            share_row_factors(factors, ptx::global(blocks), row_factors, top, rows, eights, WARPS, comptime!(&spec.product));
+            share_row_factors(
+                factors,
+                ptx::global(blocks),
+                row_factors,
+                top,
+                rows,
+                eights,
+                WARPS,
+                comptime!(&spec.product),
+            );
 
             let sums = sweep(&memory, &ring, &sources, &mut b, part, spec);
             sync_plane();

@@ -113,18 +113,30 @@ impl Kernel for Prepare {
 fn read_four(rows: &[f32], row: usize, column: usize, #[comptime] width: usize) -> Floats {
     let mut four = Floats::new(0.0);
     if comptime!(width % 4 == 0) {
-        four = rows.as_vectorized().with_vector_size::<Const<4>>()[(row * width + column.min(comptime!(width - 4))) / 4];
+        four =
+            rows.as_vectorized().with_vector_size::<Const<4>>()[(row * width + column.min(comptime!(width - 4))) / 4];
     }
     #[unroll]
     for j in 0..4usize {
-        let value = if comptime!(width % 4 == 0) { four.extract(j) } else { rows[row * width + (column + j).min(comptime!(width - 1))] };
+        let value = if comptime!(width % 4 == 0) {
+            four.extract(j)
+        } else {
+            rows[row * width + (column + j).min(comptime!(width - 1))]
+        };
         four.insert(j, select(column + j < width, value, 0.0));
     }
     four
 }
 
 #[cube]
-fn prepare(x: &[f32], gain: &[f32], out: &mut [u32], factors: &mut [f32], plain: &mut [f32], #[comptime] spec: Prepare) {
+fn prepare(
+    x: &[f32],
+    gain: &[f32],
+    out: &mut [u32],
+    factors: &mut [f32],
+    plain: &mut [f32],
+    #[comptime] spec: Prepare,
+) {
     begin();
     let threads = comptime!(spec.threads());
     let width = comptime!(spec.operand.width);
@@ -138,7 +150,8 @@ fn prepare(x: &[f32], gain: &[f32], out: &mut [u32], factors: &mut [f32], plain:
     for i in 0..comptime!(2 * turns) {
         let column = (i / 2 * threads + thread()) * 8 + i % 2 * 4;
         let four = read_four(x, row, column, width);
-        let gains = if comptime!(spec.eps.is_some()) { read_four(gain, 0usize, column, width) } else { Floats::new(1.0) };
+        let gains =
+            if comptime!(spec.eps.is_some()) { read_four(gain, 0usize, column, width) } else { Floats::new(1.0) };
         #[unroll]
         for j in 0..4usize {
             squares = fma(four.extract(j), four.extract(j), squares);

@@ -178,7 +178,14 @@ pub fn code_at(#[comptime] word: usize, #[comptime] packing: Packing) -> u32 {
 
 /// Puts the weights of one half of a chunk among `words`, for a type that is not scaled.
 #[cube]
-pub fn load_half(memory: &[u16], record: u32, words: &mut Array<u32>, #[comptime] chunk: usize, #[comptime] half: usize, #[comptime] packing: Packing) {
+pub fn load_half(
+    memory: &[u16],
+    record: u32,
+    words: &mut Array<u32>,
+    #[comptime] chunk: usize,
+    #[comptime] half: usize,
+    #[comptime] packing: Packing,
+) {
     if comptime!(packing.is_verbatim()) {
         let start = (record - shared_address(memory)) as usize / 2;
         let column = lane() % 4 * 32 + comptime!(chunk * CHUNK + 16 * half);

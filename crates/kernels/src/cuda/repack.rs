@@ -48,7 +48,14 @@ fn source_row(g: usize, #[comptime] half: usize, #[comptime] spec: Repack) -> us
 
 /// Copies the blocks of half of a record's rows, to the words from `start`. Past the matrix they are zeros.
 #[cube]
-fn copy_blocks(w: &[u16], out: &mut [u32], start: usize, rows: usize, #[comptime] half: usize, #[comptime] spec: Repack) {
+fn copy_blocks(
+    w: &[u16],
+    out: &mut [u32],
+    start: usize,
+    rows: usize,
+    #[comptime] half: usize,
+    #[comptime] spec: Repack,
+) {
     let dtype = comptime!(spec.packing.0);
     let length = comptime!(spec.packing.bytes() / 16);
     for word in range_stepped(lane(), comptime!(2 * length), 32usize) {
@@ -140,7 +147,8 @@ fn zeros<T: Numeric>(#[comptime] len: usize) -> Array<T> {
 fn repack(a: &[u16], b: &[u16], out: &mut [u32], rows: usize, tiles: usize, gain: usize, #[comptime] spec: Repack) {
     begin();
     let tile = CUBE_POS_Z as usize * tiles + CUBE_POS_X as usize;
-    let start = (tile * comptime!(spec.packing.records(spec.cols)) + CUBE_POS_Y as usize) * comptime!(spec.packing.bytes() / 4);
+    let start =
+        (tile * comptime!(spec.packing.records(spec.cols)) + CUBE_POS_Y as usize) * comptime!(spec.packing.bytes() / 4);
     if comptime!(spec.packing.is_verbatim()) {
         copy_blocks(a, out, start, rows, 0usize, spec);
         copy_blocks(b, out, start, rows, 1usize, spec);
@@ -151,7 +159,15 @@ fn repack(a: &[u16], b: &[u16], out: &mut [u32], rows: usize, tiles: usize, gain
 
 /// Writes the record whose words begin at `start`.
 #[cube]
-fn arrange(a: &[u16], b: &[u16], out: &mut [u32], start: usize, rows: usize, multiplier: f32, #[comptime] spec: Repack) {
+fn arrange(
+    a: &[u16],
+    b: &[u16],
+    out: &mut [u32],
+    start: usize,
+    rows: usize,
+    multiplier: f32,
+    #[comptime] spec: Repack,
+) {
     let packing = comptime!(spec.packing);
     let chunks = comptime!(packing.chunks());
     let (record, g) = (CUBE_POS_Y as usize, lane() / 4);

@@ -38,14 +38,7 @@ impl Wgmma {
 
     fn ring(&self, part: usize) -> RingShape {
         let matrix = &self.product.matrix;
-        RingShape {
-            part: matrix.parts[part],
-            cols: matrix.cols,
-            slots: self.slots,
-            tiles: 1,
-            bulk: true,
-            once: false,
-        }
+        RingShape { part: matrix.parts[part], cols: matrix.cols, slots: self.slots, tiles: 1, bulk: true, once: false }
     }
 
     fn stage_bytes(&self) -> usize {
@@ -174,7 +167,11 @@ fn sweep(memory: &[u16], ring: &Ring, input: u64, #[comptime] part: usize, #[com
             let chunk = turn * chunks + own;
             let stage = (chunk % stages) as u32;
             let scaled = comptime!(packing.is_scaled());
-            let mut words = if scaled { load_chunk(memory, slot, own, packing) } else { Array::new(comptime!(packing.code_words())) };
+            let mut words = if scaled {
+                load_chunk(memory, slot, own, packing)
+            } else {
+                Array::new(comptime!(packing.code_words()))
+            };
             // Half a chunk is unpacked while the half before it is multiplied.
             #[unroll]
             for half in 0..2usize {

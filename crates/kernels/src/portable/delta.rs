@@ -181,8 +181,11 @@ fn advance(cells: &mut Array<Floats>, chunk: &[f32], row: usize, #[comptime] ker
     #[unroll]
     for j in 0..cells.len() {
         keys[j] = fours[at + 8 * j];
-        cells[j] *=
-            if comptime!(kernel.spec.decay_per_channel) { fours[at + 2 * part + 8 * j] } else { Floats::new(chunk[values + 32]) };
+        cells[j] *= if comptime!(kernel.spec.decay_per_channel) {
+            fours[at + 2 * part + 8 * j]
+        } else {
+            Floats::new(chunk[values + 32])
+        };
         recalled = fma(cells[j], keys[j], recalled);
         answer = fma(cells[j], fours[at + part + 8 * j], answer);
     }
@@ -239,8 +242,12 @@ fn delta_rule(
     }
 
     let mut chunk = Shared::<[f32]>::new_aligned_slice(comptime!(kernel.warps * kernel.row_floats()), 16usize);
-    let mut loaded =
-        Loaded { key: Array::new(owned), query: Array::new(owned), decays: Array::new(decays), rest: Array::new(2usize) };
+    let mut loaded = Loaded {
+        key: Array::new(owned),
+        query: Array::new(owned),
+        decays: Array::new(decays),
+        rest: Array::new(2usize),
+    };
     let end = run.first + run.len;
     load(qkv, gates, (run.first + warp()).min(end - 1), &mut loaded, kernel);
     for top in range_stepped(run.first, end, kernel.warps) {

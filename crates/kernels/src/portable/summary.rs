@@ -113,7 +113,8 @@ fn summarize(wants: &[u32], logits: &[f32], out: &mut [u32], #[comptime] spec: S
                 mass += select(values[turn] > LOWEST, ((values[turn] - best) * coldness).exp(), 0.0);
             }
             let total = u32::reinterpret(warp_sum::<f32>(mass));
-            word = select(lane() == 2 * BEST, select(largest_word(exponents) == 0x7f80_0000, 0x7fc0_0000u32, total), word);
+            word =
+                select(lane() == 2 * BEST, select(largest_word(exponents) == 0x7f80_0000, 0x7fc0_0000u32, total), word);
         }
         #[unroll]
         for turn in 0..turns {

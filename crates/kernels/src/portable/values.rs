@@ -97,7 +97,16 @@ fn blend(
 
 /// Value `i` of a row of the output.
 #[cube]
-pub(crate) fn value(a: &[f32], b: &[f32], c: &[f32], row: usize, i: usize, a_width: usize, width: usize, #[comptime] spec: Values) -> f32 {
+pub(crate) fn value(
+    a: &[f32],
+    b: &[f32],
+    c: &[f32],
+    row: usize,
+    i: usize,
+    a_width: usize,
+    width: usize,
+    #[comptime] spec: Values,
+) -> f32 {
     let at = row * width + i;
     let number = comptime!(spec.number());
     let count = comptime!(spec.count());

@@ -56,7 +56,8 @@ impl Method for Experts {
         let biases = experts.biases().map(|_| site.constant(Constant::Floats(site.value, experts.weights.len() - 1)));
         let product = |role: usize, combine: Combine, from: Feed, to: Option<Feed>| {
             let (matrix, feeds) = (Packed::new(site.graph(), site.value, role).matrix, to.map(|to| to.operand));
-            let product = Product { matrix, input: from.operand, combine, feeds, routed: Some(spec), biased: biases.is_some() };
+            let product =
+                Product { matrix, input: from.operand, combine, feeds, routed: Some(spec), biased: biases.is_some() };
             let (packed, none) = (site.constant(Constant::Packed(site.value, role)), Arg::UNUSED);
             let (added, next) = (biases.unwrap_or(none), to.map_or(none, |to| to.values));
             let args = [packed, blocks, from.values, from.factors, added, none, results, next, none];

@@ -3,8 +3,8 @@
 use assay_graph::{Finish, Op};
 use assay_kernels::cuda::{Factor, Operand, Packing, Prepare, Product};
 
-use super::tiles::{self, Rows};
 use super::Unit;
+use super::tiles::{self, Rows};
 use crate::feeds::{Feed, OWN};
 use crate::methods::Method;
 use crate::methods::products::combine;

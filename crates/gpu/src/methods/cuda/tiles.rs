@@ -39,7 +39,9 @@ fn band(site: &Site, product: &Product, class: usize) -> Option<Band> {
     }
     let kernel = |(warps, tiles)| Band { product: product.clone(), warps, tiles, eights, slots: 2, stages: 2 };
     // Two tiles share a warp's loads of the activations, and a group takes about as long to start as one tile takes.
-    let work = |&(warps, tiles): &(usize, usize)| groups(warps * tiles).div_ceil(cores(site)) * (warps.div_ceil(4) * (4 * tiles + 1) + 1);
+    let work = |&(warps, tiles): &(usize, usize)| {
+        groups(warps * tiles).div_ceil(cores(site)) * (warps.div_ceil(4) * (4 * tiles + 1) + 1)
+    };
     let room = site.device().shared_bytes as usize;
     let shapes = (7..=16).flat_map(|warps| [(warps, 1), (warps, 2)]).filter(|&(warps, tiles)| warps * tiles <= 24);
     let mut kernel = kernel(shapes.filter(|&shape| kernel(shape).shared_bytes() <= room).min_by_key(work)?);
