@@ -18,7 +18,7 @@ pub const DOWN: usize = 2;
 
 pub struct Packed {
     pub matrix: Matrix,
-    /// Experts' matrices lie one after another.
+    /// The matrices of experts or of heads lie one after another.
     copies: usize,
     gate: bool,
     sources: Vec<Constant>,
@@ -40,6 +40,7 @@ impl Packed {
                 let roles = if role == FIRST { FIRST..DOWN } else { DOWN..DOWN + 1 };
                 (role == FIRST, experts.matrices().len(), roles.map(|role| Constant::Stacked(value, role)).collect())
             }
+            Op::HeadMatMul { weights, .. } => (false, weights.len(), vec![Constant::Stacked(value, FIRST)]),
             _ => {
                 let gate = matches!(op, Op::MatMul { finish: Finish::Gate(_), .. });
                 (gate, 1, (0..op.weights().len()).map(|index| Constant::Stored(value, index)).collect())

@@ -1,6 +1,6 @@
-//! Reads the block types whose codes are looked up, and the ternary ones, 16 weights at a time.
+//! Reads the block types whose codes index a grid, NVFP4, and the ternary ones, 16 weights at a time.
 
-use assay_formats::{DType, IQ4_LEVELS};
+use assay_formats::DType;
 use cubecl::prelude::*;
 use cubecl_core as cubecl;
 
@@ -9,20 +9,14 @@ use crate::math::from_half;
 
 pub fn reads(dtype: DType) -> bool {
     use DType::*;
-    matches!(dtype, IQ4_NL | IQ4_XS | IQ3_S | IQ3_XXS | IQ2_S | IQ2_XS | IQ2_XXS | IQ1_S | IQ1_M)
-        || matches!(dtype, MXFP4 | NVFP4 | TQ1_0 | TQ2_0 | Q1_0 | Q2_0)
+    matches!(dtype, IQ3_S | IQ3_XXS | IQ2_S | IQ2_XS | IQ2_XXS | IQ1_S | IQ1_M)
+        || matches!(dtype, NVFP4 | TQ1_0 | TQ2_0 | Q1_0 | Q2_0)
 }
 
 /// Byte `byte` of the block at half `at`.
 #[cube]
-fn byte(w: &[u16], at: usize, byte: usize) -> u32 {
+pub fn byte(w: &[u16], at: usize, byte: usize) -> u32 {
     (u32::cast_from(w[at + byte / 2]) >> (byte % 2 * 8) as u32) & 255
-}
-
-/// Byte `at` of the row that `row_at` gave.
-#[cube]
-pub fn row_byte(w: &[u16], row: usize, at: usize, #[comptime] dtype: DType) -> u32 {
-    if comptime!(dtype == DType::MXFP4) { byte(w, 0usize, row + at) } else { byte(w, row, at) }
 }
 
 #[cube]
@@ -48,45 +42,10 @@ fn signed(value: f32, sign: u32) -> f32 {
     f32::reinterpret(u32::reinterpret(value) ^ (sign << 31))
 }
 
-fn iq4_word(word: usize) -> u32 {
-    u32::from_le_bytes(std::array::from_fn(|i| IQ4_LEVELS[4 * word + i] as u8 ^ 128))
-}
-
-#[cube]
-fn iq4_level(code: u32) -> f32 {
-    let low = select((code & 4) == 0, comptime!(iq4_word(0)), comptime!(iq4_word(1)));
-    let high = select((code & 4) == 0, comptime!(iq4_word(2)), comptime!(iq4_word(3)));
-    f32::cast_from((select((code & 8) == 0, low, high) >> ((code & 3) * 8)) & 255) - 128.0
-}
-
 /// Twice the 4-bit float in the lowest bits of `code`.
 #[cube]
 fn fp4_level(code: u32) -> f32 {
     signed(f32::cast_from((0xc864_3210u32 >> ((code & 7) * 4)) & 15), code >> 3)
-}
-
-/// IQ4_NL and IQ4_XS.
-#[cube]
-fn iq4(w: &[u16], at: usize, i: usize, out: &mut Array<f32>, #[comptime] scaled: bool) {
-    let mut scale = from_half(w[at]);
-    if scaled {
-        scale *= f32::cast_from(field(w, at + 2, i / 32, 4usize) | (field(w, at + 1, i / 32, 2usize) << 4)) - 32.0;
-    }
-    let codes = at + comptime!(if scaled { 4usize } else { 1 }) + i / 32 * 8;
-    #[unroll]
-    for j in 0..16usize {
-        out[j] = scale * iq4_level(byte(w, codes, j) >> (i % 32 / 4) as u32);
-    }
-}
-
-/// Its blocks have 17 bytes, so `first` counts bytes.
-#[cube]
-fn mxfp4(w: &[u16], first: usize, i: usize, out: &mut Array<f32>) {
-    let scale = f32::reinterpret(byte(w, 0usize, first) << 23) * 0.5;
-    #[unroll]
-    for j in 0..16usize {
-        out[j] = scale * fp4_level(byte(w, 0usize, first + 1 + j) >> (i / 4) as u32);
-    }
 }
 
 #[cube]
@@ -193,12 +152,8 @@ fn ternary(w: &[u16], at: usize, i: usize, #[comptime] dtype: DType) -> f32 {
 pub fn widen(w: &[u16], row: usize, column: usize, out: &mut Array<f32>, #[comptime] dtype: DType) {
     let (block, i) = (column / comptime!(dtype.block_len()), column % comptime!(dtype.block_len()));
     let at = row + block * comptime!(dtype.block_bytes() / 2);
-    if comptime!(dtype == DType::MXFP4) {
-        mxfp4(w, row + block * 17, i, out);
-    } else if comptime!(dtype == DType::NVFP4) {
+    if comptime!(dtype == DType::NVFP4) {
         nvfp4(w, at, i, out);
-    } else if comptime!(matches!(dtype, DType::IQ4_NL | DType::IQ4_XS)) {
-        iq4(w, at, i, out, comptime!(dtype == DType::IQ4_XS));
     } else if comptime!(matches!(dtype, DType::IQ3_S | DType::IQ3_XXS)) {
         #[unroll]
         for part in 0..4usize {

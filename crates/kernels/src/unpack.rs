@@ -2,7 +2,7 @@
 //!
 //! Blocks are only 2-byte aligned, so weights are addressed in 16-bit halves.
 
-use assay_formats::DType;
+use assay_formats::{DType, IQ4_LEVELS};
 use cubecl::prelude::*;
 use cubecl_core as cubecl;
 
@@ -20,7 +20,12 @@ pub struct Coding {
     /// Bits that hold a scale or a minimum, rounded up to 4 or 8. With 0, both are always 1.
     pub scale_bits: usize,
     pub scale_zero: u32,
+    /// If set, a 4-bit code stands for its byte of these words.
+    pub levels: Option<[u32; 4]>,
 }
+
+/// Twice each 4-bit float.
+const FP4_LEVELS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 pub fn coding(dtype: DType) -> Option<Coding> {
     let (bits, zero, group, has_min, scale_bits, scale_zero) = match dtype {
@@ -34,9 +39,13 @@ pub fn coding(dtype: DType) -> Option<Coding> {
         DType::Q4_K => (4, 0, 32, true, 8, 0),
         DType::Q5_K => (5, 0, 32, true, 8, 0),
         DType::Q6_K => (6, 32, 16, false, 8, 128),
+        DType::IQ4_NL | DType::MXFP4 => (4, 128, 32, false, 0, 0),
+        DType::IQ4_XS => (4, 128, 32, false, 8, 32),
         _ => return None,
     };
-    Some(Coding { bits, zero, group, has_min, scale_bits, scale_zero })
+    let table = if dtype == DType::MXFP4 { FP4_LEVELS } else { IQ4_LEVELS }.map(|level| level as u8 ^ 128);
+    let levels = (zero >> bits > 0).then(|| std::array::from_fn(|i| u32::from_le_bytes(table.as_chunks().0[i])));
+    Some(Coding { bits, zero, group, has_min, scale_bits, scale_zero, levels })
 }
 
 /// Whether GPU kernels can read this type.
@@ -143,6 +152,31 @@ fn scale_and_min(codes: Quad, head: Quad, i: usize) -> Codes {
     Codes { codes, factor: from_half(factors as u16), min_factor: -from_half((factors >> 16) as u16), scale, min }
 }
 
+/// Its blocks have 17 bytes, so `first` counts bytes.
+#[cube]
+fn mxfp4(w: &[u16], first: usize, i: usize) -> Codes {
+    let mut codes = Quad::new(0u32);
+    #[unroll]
+    for j in 0..16usize {
+        let code = (coded::byte(w, 0usize, first + 1 + j) >> (i / 4) as u32) & 15;
+        codes.insert(comptime!(j / 4), codes.extract(comptime!(j / 4)) | (code << comptime!(j as u32 % 4 * 8)));
+    }
+    let factor = f32::reinterpret(coded::byte(w, 0usize, first) << 23) * 0.5;
+    Codes { codes, factor, min_factor: 0f32.runtime(), scale: 1u32.runtime(), min: 1u32.runtime() }
+}
+
+#[cube]
+fn level(code: u32, #[comptime] coding: Coding) -> u32 {
+    if comptime!(coding.levels.is_some()) {
+        let words = comptime!(coding.levels.unwrap_or_default());
+        let low = select((code & 4) == 0, comptime!(words[0]), comptime!(words[1]));
+        let high = select((code & 4) == 0, comptime!(words[2]), comptime!(words[3]));
+        (select((code & 8) == 0, low, high) >> ((code & 3) * 8)) & 255
+    } else {
+        code
+    }
+}
+
 /// The 16 weights from column `column`, a multiple of 16, of the row that starts at `row`.
 #[cube]
 pub fn unpack(w: &[u16], row: usize, column: usize, #[comptime] dtype: DType) -> Codes {
@@ -154,8 +188,14 @@ fn unpack_from(w: &[u16], row: usize, column: usize, #[comptime] dtype: DType, #
     let len = comptime!(dtype.block_len());
     let at = row + column / len * comptime!(dtype.block_bytes() / 2);
     let i = column % len;
-    if comptime!(dtype == DType::Q4_0) {
+    if comptime!(matches!(dtype, DType::Q4_0 | DType::IQ4_NL)) {
         unscaled(fields(w, at + 1, i, 4usize, 16usize, 0u32), w, at, false)
+    } else if comptime!(dtype == DType::IQ4_XS) {
+        let scale = field(w, at + 2, i / 32, 4usize, 1usize) | (field(w, at + 1, i / 32, 2usize, 1usize) << 4);
+        let codes = fields(w, at + 4, i, 4usize, 16usize, 0u32);
+        Codes { codes, factor: from_half(w[at]), min_factor: 0f32.runtime(), scale, min: 0u32.runtime() }
+    } else if comptime!(dtype == DType::MXFP4) {
+        mxfp4(w, row + column / 32 * 17, i)
     } else if comptime!(dtype == DType::Q4_1) {
         unscaled(fields(w, at + 2, i, 4usize, 16usize, 0u32), w, at, true)
     } else if comptime!(dtype == DType::Q5_0) {
@@ -230,7 +270,7 @@ pub fn widen_from(
         #[unroll]
         for i in 0..16usize {
             let code = (part.codes.extract(comptime!(i / 4)) >> comptime!(i as u32 % 4 * 8)) & 255;
-            out[i] = fma(f32::cast_from(code), scale, offset);
+            out[i] = fma(f32::cast_from(level(code, coding)), scale, offset);
         }
     } else if aligned {
         let halves = comptime!(dtype.block_bytes() / 2);

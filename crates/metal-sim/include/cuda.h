@@ -116,6 +116,13 @@ struct Thread {
     SIM_INLINE void exp2(float& to, float x) { to = x < -126 ? 0 : metal::exp2(x); }
     SIM_INLINE void reciprocal(float& to, float x) { to = 1 / x; }
     SIM_INLINE void times(float& to, float a, float b) { to = a * b; }
+    SIM_INLINE void permute(u32& to, u32 low, u32 high, u32 picks) {
+        to = 0;
+        for (u32 i = 0; i < 4; i++) {
+            u32 pick = picks >> 4 * i, byte = (u64(high) << 32 | low) >> pick % 8 * 8 & 255;
+            to |= (pick & 8 ? (byte >> 7) * 255 : byte) << 8 * i;
+        }
+    }
     template <int High> SIM_INLINE void both(u32& to, u32 pair) { to = ushort(pair >> 16 * High) * 0x10001u; }
     template <bool Brain> PTX void pack(u32& to, float high, float low) {
         to = Brain ? bfloat(high).raw << 16 | bfloat(low).raw : half(high).raw << 16 | half(low).raw;

@@ -22,6 +22,7 @@ const INSTRUCTIONS: &[(&str, u32, &str)] = &[
     (r"cvt\.rn\.(b?)f16x2\.f32 ", 80, "pack<BRAIN($1)>("),
     (r"fma\.rn\.bf16x2 ", 80, "fma_pair("),
     (r"\{ \.reg \.b16 h0, h1; mov\.b32 \{h0, h1\}, %1; mov\.b32 %0, \{h(\d), h\d\}; \}", 0, "both<$1>("),
+    (r"prmt\.b32 ", 0, "permute("),
     (r"ex2\.approx\.ftz\.f32 ", 0, "exp2("),
     (r"rcp\.approx\.ftz\.f32 ", 0, "reciprocal("),
     (r"mul\.rn\.f32 ", 0, "times("),

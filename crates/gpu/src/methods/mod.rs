@@ -17,6 +17,8 @@ use small::Small;
 pub static METHODS: &[&dyn Method] = &[
     &cuda::MatMul(cuda::Unit::Wgmma),
     &cuda::MatMul(cuda::Unit::Mma),
+    &cuda::Heads(cuda::Unit::Wgmma),
+    &cuda::Heads(cuda::Unit::Mma),
     &cuda::Experts(cuda::Unit::Wgmma),
     &cuda::Experts(cuda::Unit::Mma),
     &cuda::AttentionMma,

@@ -1,4 +1,6 @@
-//! Lets the ordinary products serve a mixture of experts. Each choice of a row becomes a row of its own, in a block
+//! Lets the ordinary products serve a mixture of experts, or a matrix for each head.
+//!
+//! Each choice of a row becomes a row of its own, in a block
 //! whose rows all chose one expert. Where a row lands varies between runs, but no product's arithmetic depends on that.
 //!
 //! A block's entry is its expert, how many rows it holds, and the row of the step that each stands for. `places` gives
@@ -22,15 +24,28 @@ pub struct Blocks {
     pub used: usize,
     /// Rows in a block.
     pub size: usize,
-    /// Whether the step is one row. Each choice is then a block, and products read the routes with no `Deal`.
-    pub alone: bool,
+    pub dealing: Dealing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Dealing {
+    /// By `Deal`.
+    Sorted,
+    /// The step is one row. Each choice is a block, and products read the routes.
+    Alone,
+    /// The experts are heads, each with its own part of every row. Blocks go through the heads for each `size` rows, and
+    /// the product writes the step's own rows.
+    Heads,
 }
 
 impl Blocks {
     /// The most blocks that `rows` rows can fill.
     pub fn most(self, rows: usize) -> usize {
         let choices = rows * self.used;
-        choices.min(self.experts + choices / self.size)
+        match self.dealing {
+            Dealing::Heads => self.experts * rows.div_ceil(self.size),
+            _ => choices.min(self.experts + choices / self.size),
+        }
     }
 
     /// Words in a block's entry.
@@ -52,7 +67,7 @@ pub struct Block {
 #[cube]
 pub fn enter(weights: u64, blocks: u64, rows: usize, #[comptime] product: &Product) -> Block {
     if comptime!(product.routed.is_some()) {
-        enter_routed(weights, blocks, product)
+        enter_routed(weights, blocks, rows, product)
     } else {
         release_next();
         Block { expert: 0usize.runtime(), weights, rows }
@@ -62,14 +77,16 @@ pub fn enter(weights: u64, blocks: u64, rows: usize, #[comptime] product: &Produ
 /// A group whose block is empty stops here. The gate lets the next kernel start only once the blocks are known, so that
 /// the down product, which is that kernel, can load its weights early.
 #[cube]
-fn enter_routed(weights: u64, blocks: u64, #[comptime] product: &Product) -> Block {
+fn enter_routed(weights: u64, blocks: u64, rows: usize, #[comptime] product: &Product) -> Block {
     let spec = comptime!(product.routed.expect("only routed products have blocks"));
     if comptime!(product.combine.is_gate()) {
         await_earlier();
     }
     release_next();
     let block = CUBE_POS_X as usize;
-    let (expert, count) = if spec.alone {
+    let (expert, count) = if comptime!(spec.dealing == Dealing::Heads) {
+        (block % spec.experts, (rows - block / spec.experts * spec.size).min(spec.size))
+    } else if comptime!(spec.dealing == Dealing::Alone) {
         (valid_expert(f32::reinterpret(ptx::load_fresh(blocks + block as u64 * 4)), spec), 1usize.runtime())
     } else {
         let entry = blocks + (block * comptime!(spec.entry() * 4)) as u64;
@@ -85,14 +102,27 @@ fn enter_routed(weights: u64, blocks: u64, #[comptime] product: &Product) -> Blo
     }
 }
 
-/// The row of a product's operand that row `row` reads. A routed gate reads the step's own rows, unless they were
-/// scattered.
+/// The row of a product's output that row `row` writes.
+#[cube]
+pub fn output_row(row: usize, #[comptime] routed: Option<Blocks>) -> usize {
+    let heads = comptime!(routed.filter(|spec| spec.dealing == Dealing::Heads));
+    if comptime!(heads.is_some()) {
+        let spec = comptime!(heads.unwrap());
+        let block = row / spec.size;
+        (block / spec.experts * spec.size + row % spec.size) * spec.experts + block % spec.experts
+    } else {
+        row
+    }
+}
+
+/// The row of a product's operand that row `row` reads. A routed gate and a product of heads read the step's own rows,
+/// unless they were scattered.
 #[cube]
 pub fn input_row(blocks: u64, row: usize, #[comptime] product: &Product) -> usize {
-    let gathers = comptime!(product.routed.filter(|_| product.combine.is_gate() && !product.input.stacked));
-    if comptime!(gathers.is_none()) {
-        row
-    } else if comptime!(gathers.is_some_and(|spec| spec.alone)) {
+    let routed = comptime!(product.routed.filter(|_| !product.input.stacked));
+    if comptime!(routed.is_none() || !product.combine.is_gate()) {
+        output_row(row, routed)
+    } else if comptime!(routed.is_some_and(|spec| spec.dealing == Dealing::Alone)) {
         0usize.runtime()
     } else {
         ptx::load_fresh(blocks + (row + 2 * (CUBE_POS_X as usize + 1)) as u64 * 4) as usize
@@ -178,7 +208,14 @@ fn deal(routes: &[f32], blocks: &mut [u32], places: &mut [u32], choices: usize, 
 
 #[cube]
 fn place_of(places: &[u32], choice: usize, #[comptime] spec: Blocks) -> usize {
-    if spec.alone { choice * spec.size } else { places[choice] as usize }
+    if comptime!(spec.dealing == Dealing::Heads) {
+        let row = choice / spec.used;
+        (row / spec.size * spec.used + choice % spec.used) * spec.size + row % spec.size
+    } else if comptime!(spec.dealing == Dealing::Alone) {
+        choice * spec.size
+    } else {
+        places[choice] as usize
+    }
 }
 
 /// Copies each choice's row to its place in a stacked operand. One group a choice.
@@ -206,10 +243,11 @@ fn scatter(x: &[f32], places: &[u32], out: &mut [u32], #[comptime] kernel: Scatt
     let width = comptime!(kernel.1.width);
     let turns = comptime!(width.next_multiple_of(128).div_ceil(2 * THREADS));
     let choice = CUBE_POS_X as usize;
+    let source = choice / comptime!(if spec.dealing == Dealing::Heads { 1 } else { spec.used });
     let mut pairs = Array::<u32>::new(turns);
     #[unroll]
     for i in 0..turns {
-        let at = choice / spec.used * width + column_at((i * THREADS + thread()) * 2).min(comptime!(width - 2));
+        let at = source * width + column_at((i * THREADS + thread()) * 2).min(comptime!(width - 2));
         pairs[i] = ptx::pack(x[at], x[at + 1], true);
     }
     let place = place_of(places, choice, spec);

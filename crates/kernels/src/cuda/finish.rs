@@ -4,7 +4,7 @@ use assay_formats::DType;
 use cubecl::prelude::*;
 use cubecl_core as cubecl;
 
-use super::experts::{Blocks, input_row};
+use super::experts::{Blocks, input_row, output_row};
 use super::operand::{BLOCK_BYTES, Factor, Operand, block_at, column_at, half_at};
 use super::packing::{Matrix, Part, SHRINK};
 use super::ptx::{self, times};
@@ -32,6 +32,7 @@ pub struct Ending {
     pub width: usize,
     pub combine: Combine,
     pub feeds: Option<Operand>,
+    pub routed: Option<Blocks>,
     /// Set to the matrix's columns if it has biases.
     pub biased: Option<usize>,
 }
@@ -53,6 +54,7 @@ impl Product {
             width: self.matrix.outputs(),
             combine: self.combine,
             feeds: self.feeds,
+            routed: self.routed,
             biased: self.biased.then_some(self.matrix.cols),
         }
     }
@@ -274,7 +276,7 @@ pub fn finish(
             let row = row_of(top, i);
             let column = output_of(tile, i);
             if row < rows && column < comptime!(spec.part.outputs) {
-                out[row * spec.width + comptime!(spec.part.first_output) + column] = values[i];
+                out[output_row(row, spec.routed) * spec.width + comptime!(spec.part.first_output) + column] = values[i];
                 if feeds {
                     let fed = if comptime!(spec.is_normed()) { times(values[i], gain.extract(i)) } else { values[i] };
                     let bits = ptx::pack(fed, 0.0, true) as u16;

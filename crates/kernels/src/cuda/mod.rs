@@ -19,7 +19,7 @@ mod wgmma;
 
 pub use attention::{GeneratedAttention, PromptAttention};
 pub use band::Band;
-pub use experts::{Blocks, Collect, Deal, Scatter};
+pub use experts::{Blocks, Collect, Deal, Dealing, Scatter};
 pub use feeding::Feeding;
 pub use finish::Product;
 pub use mma::Mma;

@@ -6,7 +6,7 @@
 //! A byte, read as bf16, is its own value times 2^-133. So a mask and one fused multiply-add unpack two weights, if
 //! the scale carries a large power of two. Weights come out `2^-SHRINK` times their size, so that no scale overflows.
 //!
-//! The types whose codes are looked up keep their blocks, row after row, and are widened from those.
+//! The types that `coded` reads keep their blocks, row after row, and are widened from those.
 
 use assay_formats::DType;
 use cubecl::prelude::*;
@@ -14,7 +14,9 @@ use cubecl_core as cubecl;
 use half::bf16;
 
 use super::operand::CHUNK;
-use super::ptx::{both, fma_pair, mul_pair, pack, quad, shared_address, shared_pair, shared_quad, shared_word};
+use super::ptx::{
+    both, fma_pair, mul_pair, pack, permute, quad, shared_address, shared_pair, shared_quad, shared_word,
+};
 use crate::math::{Quad, lane};
 use crate::unpack::{Coding, coding, row_at, widen};
 
@@ -34,7 +36,15 @@ impl Packing {
     }
 
     pub(super) fn coding(self) -> Coding {
-        coding(self.0).unwrap_or(Coding { bits: 16, zero: 0, group: 32, has_min: false, scale_bits: 0, scale_zero: 0 })
+        coding(self.0).unwrap_or(Coding {
+            bits: 16,
+            zero: 0,
+            group: 32,
+            has_min: false,
+            scale_bits: 0,
+            scale_zero: 0,
+            levels: None,
+        })
     }
 
     /// Whether it meets bf16 operands. F16 and F32 weights meet f16 ones, which keeps their precision.
@@ -274,6 +284,14 @@ fn load_scaled(record: u32, #[comptime] chunk: usize, #[comptime] packing: Packi
     words
 }
 
+/// The levels of the four lowest codes of a word. The compiler shares this between the pairs that need it.
+#[cube]
+fn look_up(codes: u32, #[comptime] levels: [u32; 4]) -> u32 {
+    let low = permute(comptime!(levels[0]), comptime!(levels[1]), codes & 0x7777);
+    let high = permute(comptime!(levels[2]), comptime!(levels[3]), codes & 0x7777);
+    permute(low, high, ((codes >> 1) & 0x4444) | 0x3210)
+}
+
 /// Pair `pair` of row `g + 8 * row`.
 #[cube]
 fn weights(words: &Array<u32>, #[comptime] row: usize, #[comptime] pair: usize, #[comptime] packing: Packing) -> u32 {
@@ -288,7 +306,12 @@ fn weights(words: &Array<u32>, #[comptime] row: usize, #[comptime] pair: usize, 
         let word = words[comptime!(row * bits + place.0)];
         let odd = comptime!(pair as u32 % 2 * 8);
         let mask = comptime!(((1u32 << low) - 1) * 0x0101_0101);
-        if comptime!(bits == low) {
+        if comptime!(packing.coding().levels.is_some()) {
+            let levels = comptime!(packing.coding().levels.unwrap_or_default());
+            let byte = comptime!(place.1 / 4 + odd / 4);
+            let two = permute(look_up(word, levels), look_up(word >> 16, levels), comptime!(byte * 0x101 + 0x400));
+            fma_pair(two & 0x00ff_00ff, both(words[group], row), offset)
+        } else if comptime!(bits == low) {
             // A code that stays where it is needs no shift, only a smaller scale.
             let lowered = comptime!(twice(0.5f32.powi(place.1 as i32)));
             let scale = if comptime!(place.1 == 0) { words[group] } else { mul_pair(words[group], lowered) };

@@ -163,6 +163,15 @@ pub fn mul_pair(a: u32, b: u32) -> u32 {
     fma_pair(a, b, 0x8000_8000u32)
 }
 
+/// Byte `i` of the result is the one of `low` and `high` that nibble `i` of `picks` names. Nibbles must be below 8.
+#[cube]
+pub fn permute(low: u32, high: u32, picks: u32) -> u32 {
+    let out: u32;
+    let (low, high, picks) = (read::<u32>(low), read::<u32>(high), read::<u32>(picks));
+    gpu_asm!("prmt.b32 {}, {}, {}, {};", out(_) out, in(_) low, in(_) high, in(_) picks, options(pure, nomem));
+    out
+}
+
 /// Half `half` of a pair, in both halves.
 #[cube]
 pub fn both(pair: u32, #[comptime] half: usize) -> u32 {

@@ -6,7 +6,7 @@ use cubecl_core as cubecl;
 use super::operand::{CHUNK, column_at};
 use super::packing::{Packing, SHRINK, code_at};
 use super::ptx::pack;
-use crate::coded::row_byte;
+use crate::coded::byte;
 use crate::emit::{Kernel, expand};
 use crate::math::{begin, lane};
 use crate::unpack::{row_at, unpack, widen};
@@ -65,7 +65,7 @@ fn copy_blocks(
             let row = source_row((4 * word + i) / length, half, spec);
             let at = CUBE_POS_Y as usize * length + (4 * word + i) % length;
             if row < rows && at < comptime!(dtype.bytes_for(spec.cols)) {
-                bits |= row_byte(w, row_start(row, rows, spec), at, dtype) << comptime!(8 * i as u32);
+                bits |= byte(w, row_start(row, rows, spec), at) << comptime!(8 * i as u32);
             }
         }
         out[start + comptime!(2 * length * half) + word] = bits;

@@ -7,7 +7,7 @@ use cubecl_core as cubecl;
 use super::{THREADS, WARPS};
 use crate::activation::activate;
 use crate::emit::{Kernel, expand};
-use crate::math::{await_earlier, begin, lane, release_next, thread, warp, warp_sum};
+use crate::math::{await_earlier, lane, release_next, thread, warp, warp_sum};
 
 /// Values that a thread makes. With one, a prompt would wait on the starts of its many groups.
 const OWNED: usize = 4;
@@ -95,7 +95,7 @@ fn blend(
     sum
 }
 
-/// Value `i` of a row of the output.
+/// Value `i` of a row of the output, for all but a gather.
 #[cube]
 pub(crate) fn value(
     a: &[f32],
@@ -123,8 +123,6 @@ pub(crate) fn value(
         // Infinity is an error upstream, and must not come out as a plausible logit.
         let finite = u32::reinterpret(a[at]) & 0x7f80_0000 != 0x7f80_0000;
         select(finite, number * (a[at] / number).clamp(-20.0, 20.0).tanh(), a[at])
-    } else if comptime!(spec == Values::Gather) {
-        a[row * a_width + usize::cast_from(b[i].max(0.0))]
     } else if comptime!(matches!(spec, Values::Read(_))) {
         blend(a, row * a_width + i, width, b, coefficients, 1usize, count)
     } else if comptime!(matches!(spec, Values::Write(_))) {
@@ -138,21 +136,28 @@ pub(crate) fn value(
 
 #[cube]
 fn values(a: &[f32], b: &[f32], c: &[f32], out: &mut [f32], a_width: usize, width: usize, #[comptime] spec: Values) {
-    begin();
+    release_next();
     let (row, first) = (CUBE_POS_Y as usize, CUBE_POS_X as usize * comptime!(OWNED * THREADS) + thread());
+    let gathers = comptime!(spec == Values::Gather);
+    let mut columns = Array::<f32>::new(OWNED);
+    #[unroll]
+    for j in 0..OWNED {
+        columns[j] = if gathers { b[(first + j * THREADS).min(width - 1)] } else { 0f32.runtime() };
+    }
+    await_earlier();
     let mut made = Array::<f32>::new(OWNED);
     #[unroll]
     for j in 0..OWNED {
-        made[j] = value(a, b, c, row, (first + j * THREADS).min(width - 1), a_width, width, spec);
+        made[j] = if gathers {
+            a[row * a_width + usize::cast_from(columns[j].max(0.0))]
+        } else {
+            value(a, b, c, row, (first + j * THREADS).min(width - 1), a_width, width, spec)
+        };
     }
     #[unroll]
     for j in 0..OWNED {
-        let i = first + j * THREADS;
-        if i < width {
-            let wanted = if comptime!(spec == Values::Gather) { b[i] >= 0.0 } else { true.runtime() };
-            if wanted {
-                out[row * width + i] = made[j];
-            }
+        if first + j * THREADS < width && columns[j] >= 0.0 {
+            out[row * width + first + j * THREADS] = made[j];
         }
     }
 }

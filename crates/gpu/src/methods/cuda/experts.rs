@@ -1,7 +1,7 @@
 //! Mixtures of experts, as grouped products on matrix units.
 
 use assay_graph::Op;
-use assay_kernels::cuda::{Blocks, Collect, Deal, Factor, Operand, Packing, Product, Scatter};
+use assay_kernels::cuda::{Blocks, Collect, Deal, Dealing, Factor, Operand, Packing, Product, Scatter};
 use assay_kernels::product::Combine;
 use assay_kernels::unpacks;
 
@@ -35,14 +35,14 @@ impl Method for Experts {
         let Op::Experts { x, routes, experts } = &site.node().op else { return Vec::new() };
         let (count, used, width) = (experts.matrices().len(), site.graph().node(*routes).width / 2, site.node().width);
         // Room for half as many rows again as an expert gets on average, so that most fill one block.
-        let (least, most) = if self.0 == Unit::Mma { (8, 32) } else { (16, 128) };
-        let size = (3 * site.class() * used / (2 * count)).next_power_of_two().clamp(least, most);
-        let spec = Blocks { experts: count, used, size, alone: site.class() == 1 };
+        let size = self.0.block_rows(3 * site.class() * used / (2 * count));
+        let alone = site.class() == 1;
+        let spec = Blocks { experts: count, used, size, dealing: if alone { Dealing::Alone } else { Dealing::Sorted } };
         let (choices, filled) = (site.rows() * used, spec.most(site.rows()));
 
         let operand = |width| Operand { width, stacked: self.0 == Unit::Wgmma, factor: Factor::One };
         let (routes, places) = (site.plain(*routes), site.scratch("places", choices * 4));
-        let blocks = if spec.alone { routes } else { site.scratch("blocks", filled * spec.entry() * 4) };
+        let blocks = if alone { routes } else { site.scratch("blocks", filled * spec.entry() * 4) };
         let results = site.scratch("experts' outputs", filled * size * width * size_of::<f32>());
         let (input, prepare) = if self.0 == Unit::Mma {
             products::input(site, operand(width))
@@ -64,7 +64,7 @@ impl Method for Experts {
             let rows = Rows { class: size, blocks: spec.most(site.class()) };
             tiles::call(site, self.0, product, rows, &args, &[filled * size, 0])
         };
-        let deal = (!spec.alone).then(|| Call::new(Deal(spec), [1; 3], &[routes, blocks, places], &[choices, filled]));
+        let deal = (!alone).then(|| Call::new(Deal(spec), [1; 3], &[routes, blocks, places], &[choices, filled]));
         let collect = Collect { blocks: spec, width };
         let rest = [
             product(FIRST, Combine::Gate(experts.activation), input, Some(hidden)),

@@ -2,6 +2,7 @@
 
 mod attention;
 mod experts;
+mod heads;
 mod operands;
 mod products;
 mod tiles;
@@ -13,6 +14,7 @@ use crate::site::Site;
 
 pub use attention::AttentionMma;
 pub use experts::Experts;
+pub use heads::Heads;
 pub use operands::{NormOperand, ValuesOperand};
 pub use products::MatMul;
 
@@ -30,6 +32,12 @@ impl Unit {
             Unit::Mma => capability(site) >= 80,
             Unit::Wgmma => capability(site) == 90 && site.kind() == RowKind::Prompt,
         }
+    }
+
+    /// The size of a routed product's blocks, for about so many rows.
+    fn block_rows(self, rows: usize) -> usize {
+        let (least, most) = if self == Unit::Mma { (8, 32) } else { (16, 128) };
+        rows.next_power_of_two().clamp(least, most)
     }
 }
 

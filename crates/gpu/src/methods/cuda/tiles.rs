@@ -46,7 +46,8 @@ fn band(site: &Site, product: &Product, class: usize) -> Option<Band> {
     let shapes = (7..=16).flat_map(|warps| [(warps, 1), (warps, 2)]).filter(|&(warps, tiles)| warps * tiles <= 24);
     let mut kernel = kernel(shapes.filter(|&shape| kernel(shape).shared_bytes() <= room).min_by_key(work)?);
     (kernel.slots, kernel.stages) = (6, 4);
-    while kernel.shared_bytes() > room {
+    // A third of the room is left for the kernels before and after, whose loads overlap with this one's.
+    while kernel.shared_bytes() > 2 * room / 3 && kernel.slots + kernel.stages > 4 {
         *(if kernel.slots >= kernel.stages && kernel.slots > 2 { &mut kernel.slots } else { &mut kernel.stages }) -= 1;
     }
     Some(kernel)
