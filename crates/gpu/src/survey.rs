@@ -142,9 +142,9 @@ fn all_kernels(device: &DeviceInfo, disabled: &[String]) -> Result<BTreeMap<Stri
     Ok(kernels)
 }
 
-/// The source of every kernel that `check` would run on such a device, for compilers that need no GPU.
-pub fn sources(device: &DeviceInfo) -> Result<impl Iterator<Item = Result<Source>> + use<>> {
-    let api = device.api;
-    let kernels = all_kernels(device, &[])?.into_values();
-    Ok(kernels.map(move |(kernel, op)| assay_kernels::emit(kernel.as_ref(), op, api).map_err(device_error)))
+/// The sources of the kernels that `check` would run on such a device, for compilers that need no GPU. `wanted` is asked
+/// about each variant, by its kernel's name.
+pub fn sources(device: &DeviceInfo, mut wanted: impl FnMut(&'static str) -> bool) -> Result<Vec<Source>> {
+    let kernels = all_kernels(device, &[])?.into_values().filter(|(kernel, _)| wanted(kernel.name()));
+    kernels.map(|(kernel, op)| assay_kernels::emit(kernel.as_ref(), op, device.api).map_err(device_error)).collect()
 }

@@ -65,10 +65,8 @@ fn tuned_kernels_compile_for_each_generation() {
                     host_page: None,
                 };
                 // The first variant of each kernel and every eighth of the rest, which keeps this quick.
-                let (sources, mut met) = (assay_gpu::sources(&device).unwrap().map(Result::unwrap), HashSet::new());
-                for (_, source) in
-                    sources.enumerate().filter(|(at, source)| met.insert(source.entry.clone()) || at % 8 == 0)
-                {
+                let (mut met, mut wanted) = (HashSet::new(), (0..8).cycle().map(|at| at == 0));
+                for source in assay_gpu::sources(&device, |name| met.insert(name) | wanted.next().unwrap()).unwrap() {
                     assert!(source.shared_bytes <= shared_bytes, "{}", source.entry);
                     assert!(!assay_cuda::compile(&source.text, capability).unwrap().is_empty());
                 }
