@@ -157,7 +157,9 @@ def by_library(job: Job, _folder: Path) -> float | None:
     if job.feature == "convert":
         return None
     example = ROOT / "target/release/examples/timed"
-    return float(subprocess.run(example, input=json.dumps(job._asdict()).encode(), capture_output=True, check=True).stdout)
+    return float(
+        subprocess.run(example, input=json.dumps(job._asdict()).encode(), capture_output=True, check=True).stdout
+    )
 
 
 def by_peer(job: Job, folder: Path) -> float | None:

@@ -186,7 +186,13 @@ def row(test: Test, args: argparse.Namespace) -> list[str]:
     ratio = ours / peer if peer else None
     reached = ratio if args.device == "cpu" else ours
     target = number(test.target) + (" (missed)" if test.target and reached and reached < test.target else "")
-    figures = [number(ours), number(peer), f"{ratio:.2f}" if ratio else "", target, number(limit(test, path, result, args))]
+    figures = [
+        number(ours),
+        number(peer),
+        f"{ratio:.2f}" if ratio else "",
+        target,
+        number(limit(test, path, result, args)),
+    ]
     error = [f"{error_from_cpu(test, path, args):.1%}"] if args.device != "cpu" else []
     return [f"{test.shape} {test.recipe.upper()}", test.label(), *figures, *error]
 
