@@ -114,9 +114,10 @@ impl Builder {
         let (logits, table) =
             (self.graph.matmul(x, vec![router], Finish::Keep)?, self.table(&[2, COUNT], &[0.0, 1.0])?);
         let routes = self.graph.add(Op::Router { logits, table, spec })?;
-        // As in gpt-oss, the experts with biases are MXFP4, and fill no tile.
+        // As in gpt-oss, the experts with biases fill no tile, and are MXFP4 if they are quantised.
         let biased = matches!(activation, Activation::ClampedSwish(_));
-        let (dtype, hidden) = if biased { (DType::MXFP4, 160) } else { (self.dtype, WIDTH) };
+        let dtype = if biased && self.dtype.is_quantized() { DType::MXFP4 } else { self.dtype };
+        let hidden = if biased { 160 } else { WIDTH };
         let shapes = [[hidden, WIDTH], [hidden, WIDTH], [WIDTH, hidden]].repeat(COUNT).into_iter();
         let weights = shapes.map(|shape| seeded::tensor("expert", dtype, &shape, 0.06, self.rng.u64(..)));
         let mut weights = weights.collect::<std::io::Result<Vec<_>>>()?;
