@@ -3,6 +3,7 @@
 use assay_graph::{Graph, Op, RowKind, Value};
 use assay_kernels::cuda::{Factor, Operand};
 
+use crate::methods::Method;
 use crate::place::{Arg, Place};
 use crate::site::{Site, Stage};
 
@@ -72,39 +73,39 @@ pub fn past_norm(site: &Site) -> Option<Operand> {
     Some(Operand { factor: Factor::Norm { eps }, ..operand })
 }
 
+/// What a method can write for the readers that are `unfed`: the operand of the first that takes one.
+fn direct(site: &Site, method: &dyn Method, unfed: &[(Value, Option<Operand>)]) -> Option<Feed> {
+    let operand = unfed.iter().find_map(|&(_, operand)| operand)?;
+    let needs_plain = unfed.iter().any(|&(_, other)| other != Some(operand));
+    let plain = [needs_plain, true].into_iter().find(|&plain| method.feeds(site, operand, plain))?;
+    Some(Feed { plain, ..Feed::new(operand, site.rows(), site.planner.operand_slot(site.value)) })
+}
+
+/// What it can write for the readers of a norm after it. That norm may still write another operand, in its first slot.
+fn normed(site: &Site, method: &dyn Method) -> Option<Feed> {
+    let operand = past_norm(site).filter(|&operand| method.feeds(site, operand, true))?;
+    let norm = Value(site.value.0 + 1);
+    Some(Feed { plain: true, norm: Some(norm), ..Feed::new(operand, site.rows(), site.planner.operand_slot(norm) + 1) })
+}
+
 /// Connects the stage of each node, in order. Returns the norms that are left with nothing to do.
 pub fn connect(stages: &mut [Stage]) -> Vec<Value> {
     let mut absorbed = Vec::new();
     for index in 0..stages.len() {
         let Stage { site, method: Some(method), .. } = &stages[index] else { continue };
-        let (site, method) = (site.clone(), *method);
-        let slot = |value| site.planner.operand_slot(value);
-        let mut unfed = readers(&site);
-        if !unfed.is_empty() {
-            unfed.retain(|(reader, _)| {
-                stages[reader.0].site.fed.is_none() || stages[reader.0].site.inputs()[0] != site.value
-            });
-            absorbed.extend(unfed.is_empty().then_some(site.value));
+        let is_fed = |reader: &Site| reader.fed.is_some() && reader.inputs()[0] == site.value;
+        let (fed, unfed): (Vec<_>, Vec<_>) =
+            readers(site).into_iter().partition(|(reader, _)| is_fed(&stages[reader.0].site));
+        absorbed.extend((unfed.is_empty() && !fed.is_empty()).then_some(site.value));
+
+        let Some(feed) = normed(site, *method).or_else(|| direct(site, *method, &unfed)) else { continue };
+        let takes = |own: Operand| (own.bfloat(), own.stacked) == (feed.operand.bfloat(), feed.operand.stacked);
+        for (reader, operand) in feed.norm.map_or(unfed, |norm| readers(&stages[norm.0].site)) {
+            if operand.is_some_and(takes) {
+                stages[reader.0].site.fed = Some(feed);
+            }
         }
-        let direct = unfed.iter().find_map(|&(_, operand)| operand).and_then(|operand| {
-            let needs_plain = unfed.iter().any(|&(_, other)| other != Some(operand));
-            let plain = [needs_plain, true].into_iter().find(|&plain| method.feeds(&site, operand, plain))?;
-            Some((unfed, Feed { plain, ..Feed::new(operand, site.rows(), slot(site.value)) }))
-        });
-        let normed = || {
-            let operand = past_norm(&site).filter(|&operand| method.feeds(&site, operand, true))?;
-            let norm = &stages[index + 1].site;
-            let feed =
-                Feed { plain: true, norm: Some(norm.value), ..Feed::new(operand, site.rows(), slot(norm.value) + 1) };
-            Some((readers(norm), feed))
-        };
-        let Some((readers, feed)) = normed().or(direct) else { continue };
         stages[index].site.feeds = Some(feed);
-        for (reader, _) in readers.into_iter().filter(|(_, own)| {
-            own.is_some_and(|own| own.bfloat() == feed.operand.bfloat() && own.stacked == feed.operand.stacked)
-        }) {
-            stages[reader.0].site.fed = Some(feed);
-        }
     }
     absorbed
 }

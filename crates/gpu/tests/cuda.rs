@@ -156,10 +156,11 @@ fn assert_same_bits(shape: Shape, disabled: &[&str]) {
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn logits_do_not_depend_on_cuts_neighbours_or_pages() {
+    // Large enough that steps of many rows take bands, and attention its smaller groups.
     let wide = |dtype| Shape {
         width: 2560,
-        hidden: 4352,
-        attention: attention(8, 2, 128, 128, Pairing::Halves),
+        hidden: 7680,
+        attention: attention(8, 4, 128, 128, Pairing::Halves),
         ..Shape::small(dtype)
     };
     assert_same_bits(Shape { rich_dtype: DType::Q6_K, ..wide(DType::Q4_K) }, &[]);

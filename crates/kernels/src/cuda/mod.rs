@@ -7,7 +7,6 @@ mod band;
 mod experts;
 mod feeding;
 mod finish;
-mod flash;
 mod mma;
 mod operand;
 mod packing;

@@ -5,8 +5,8 @@
 use cubecl::prelude::*;
 use cubecl_core as cubecl;
 
-use super::ptx::{self, times};
 use crate::cache::{BLOCK_UNITS, Heads, first_visible};
+use crate::cuda::ptx::{self, times};
 use crate::math::{Floats, MASKED, Quad, filled, inverse, lane};
 use crate::table::PAGE;
 
