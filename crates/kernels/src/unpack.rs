@@ -2,7 +2,7 @@
 //!
 //! Blocks are only 2-byte aligned, so weights are addressed in 16-bit halves.
 
-use assay_formats::{DType, IQ4_LEVELS};
+use assay_formats::{DType, FP4_LEVELS, IQ4_LEVELS};
 use cubecl::prelude::*;
 use cubecl_core as cubecl;
 
@@ -24,9 +24,6 @@ pub struct Coding {
     pub levels: Option<[u32; 4]>,
 }
 
-/// Twice each 4-bit float.
-const FP4_LEVELS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
-
 pub fn coding(dtype: DType) -> Option<Coding> {
     let (bits, zero, group, has_min, scale_bits, scale_zero) = match dtype {
         DType::Q4_0 => (4, 8, 32, false, 0, 0),
@@ -43,8 +40,13 @@ pub fn coding(dtype: DType) -> Option<Coding> {
         DType::IQ4_XS => (4, 128, 32, false, 8, 32),
         _ => return None,
     };
-    let table = if dtype == DType::MXFP4 { FP4_LEVELS } else { IQ4_LEVELS }.map(|level| level as u8 ^ 128);
-    let levels = (zero >> bits > 0).then(|| std::array::from_fn(|i| u32::from_le_bytes(table.as_chunks().0[i])));
+    let table = match dtype {
+        DType::IQ4_NL | DType::IQ4_XS => Some(IQ4_LEVELS),
+        DType::MXFP4 => Some(FP4_LEVELS),
+        _ => None,
+    };
+    let bytes = table.map(|table| table.map(|level| level as u8 ^ 128));
+    let levels = bytes.map(|bytes| std::array::from_fn(|i| u32::from_le_bytes(bytes.as_chunks().0[i])));
     Some(Coding { bits, zero, group, has_min, scale_bits, scale_zero, levels })
 }
 

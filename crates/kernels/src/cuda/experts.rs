@@ -1,7 +1,7 @@
 //! Lets the ordinary products serve a mixture of experts, or a matrix for each head.
 //!
-//! Each choice of a row becomes a row of its own, in a block
-//! whose rows all chose one expert. Where a row lands varies between runs, but no product's arithmetic depends on that.
+//! Each choice of a row becomes a row of its own, in a block whose rows all chose one expert. Where a row lands varies
+//! between runs, but no product's arithmetic depends on that.
 //!
 //! A block's entry is its expert, how many rows it holds, and the row of the step that each stands for. `places` gives
 //! the row of each choice.

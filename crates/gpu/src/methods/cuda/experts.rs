@@ -62,7 +62,7 @@ impl Method for Experts {
             let (added, next) = (biases.unwrap_or(none), to.map_or(none, |to| to.values));
             let args = [packed, blocks, from.values, from.factors, added, none, results, next, none];
             let rows = Rows { class: size, blocks: spec.most(site.class()) };
-            tiles::call(site, self.0, product, rows, &args, &[filled * size, 0])
+            tiles::call(site, self.0, product, rows, &args, &[site.rows(), 0])
         };
         let deal = (!alone).then(|| Call::new(Deal(spec), [1; 3], &[routes, blocks, places], &[choices, filled]));
         let collect = Collect { blocks: spec, width };

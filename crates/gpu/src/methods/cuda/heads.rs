@@ -1,7 +1,7 @@
 //! Products with a matrix for each head, on matrix units.
 
 use assay_graph::Op;
-use assay_kernels::cuda::{Blocks, Dealing, Factor, Operand, Packing, Prepare, Product, Scatter};
+use assay_kernels::cuda::{Blocks, Dealing, Factor, Operand, Packing, Product, Scatter};
 use assay_kernels::product::Combine;
 use assay_kernels::unpacks;
 
@@ -36,26 +36,20 @@ impl Method for Heads {
             Blocks { experts: heads, used: heads, size: self.0.block_rows(site.class()), dealing: Dealing::Heads };
         let (rows, filled, none) = (site.rows(), spec.most(site.rows()), Arg::UNUSED);
         let operand = Operand { width: matrix.cols, stacked: self.0 == Unit::Wgmma, factor: Factor::One };
-        let (x, input) = (site.plain(site.inputs()[0]), Feed::new(operand, filled * spec.size, OWN[0]).values);
+        let input = Feed::new(operand, filled * spec.size, OWN[0]);
         let prepare = if operand.stacked {
-            Call::new(Scatter(spec, operand), [rows * heads, 1, 1], &[x, none, input], &[])
+            let args = [site.plain(site.inputs()[0]), none, input.values];
+            Call::new(Scatter(spec, operand), [rows * heads, 1, 1], &args, &[])
         } else {
-            Call::new(
-                Prepare { operand, eps: None, plain: false },
-                [rows * heads, 1, 1],
-                &[x, none, input, none, none],
-                &[],
-            )
+            products::prepare(site, input, rows * heads)
         };
 
         let product =
             Product { matrix, input: operand, combine: Combine::Keep, feeds: None, routed: Some(spec), biased: false };
-        let args =
-            [site.constant(Constant::Packed(site.value, FIRST)), none, input, none, none, none, site.out(), none, none];
+        let packed = site.constant(Constant::Packed(site.value, FIRST));
+        let args = [packed, none, input.values, none, none, none, site.out(), none, none];
         let blocks = Rows { class: spec.size, blocks: spec.most(site.class()) };
-        let mut product = tiles::call(site, self.0, product, blocks, &args, &[rows, 0]);
-        product.groups[0] = filled;
-        vec![prepare, product]
+        vec![prepare, tiles::call(site, self.0, product, blocks, &args, &[rows, 0])]
     }
 
     fn tolerance(&self, site: &Site) -> f32 {

@@ -68,9 +68,13 @@ impl Method for MatMul {
 /// A site's first input as `operand`, and the launch that makes it if no earlier stage does.
 pub fn input(site: &Site, operand: Operand) -> (Feed, Option<Call>) {
     let input = site.fed.unwrap_or_else(|| Feed::new(operand, site.rows(), OWN[0]));
+    (input, site.fed.is_none().then(|| prepare(site, input, site.rows())))
+}
+
+/// Writes a site's first input, taken as so many rows, to `input`.
+pub fn prepare(site: &Site, input: Feed, rows: usize) -> Call {
     let args = [site.plain(site.inputs()[0]), Arg::UNUSED, input.values, input.factors, Arg::UNUSED];
-    let kernel = Prepare { operand, eps: None, plain: false };
-    (input, site.fed.is_none().then(|| Call::new(kernel, [site.rows(), 1, 1], &args, &[])))
+    Call::new(Prepare { operand: input.operand, eps: None, plain: false }, [rows, 1, 1], &args, &[])
 }
 
 /// Rounding to f16 costs 0.03% of a sum, and to bf16 0.25%. Unpacking in bf16 costs 0.7%. A gate doubles these.

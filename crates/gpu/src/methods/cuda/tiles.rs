@@ -13,18 +13,19 @@ pub struct Rows {
     pub blocks: usize,
 }
 
-/// The launch of `product` on the number of rows that is the first of `words`.
+/// The launch of `product` for a step whose number of rows is the first of `words`.
 pub fn call(site: &Site, unit: Unit, product: Product, rows: Rows, args: &[Arg], words: &[usize]) -> Call {
+    let padded = product.routed.map_or(words[0], |blocks| blocks.most(words[0]) * blocks.size);
     if unit == Unit::Wgmma {
         let kernel = wgmma(site, product, rows);
-        let groups = kernel.groups(words[0]);
+        let groups = kernel.groups(padded);
         Call::new(kernel, groups, args, words)
     } else if let Some(kernel) = band(site, &product, rows.class) {
-        let groups = kernel.groups(words[0]);
+        let groups = kernel.groups(padded);
         Call::new(kernel, groups, args, words)
     } else {
         let kernel = mma(site, product, rows);
-        let groups = kernel.groups(words[0]);
+        let groups = kernel.groups(padded);
         Call::new(kernel, groups, args, words)
     }
 }

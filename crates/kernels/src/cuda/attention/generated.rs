@@ -114,9 +114,19 @@ fn merge(
     out
 }
 
+/// Writes value `i` of a head, from what `merge` gave for all of its positions.
 #[cube]
-fn mean(sinks: &[f32], head: usize, merged: Floats, #[comptime] has_sinks: bool) -> f32 {
-    merged.extract(0usize) / with_sink(sinks, head, merged.extract(1usize), merged.extract(2usize), has_sinks)
+fn write_mean(
+    out: &mut [f32],
+    next: &mut [u16],
+    sinks: &[f32],
+    head: usize,
+    i: usize,
+    merged: Floats,
+    #[comptime] kernel: GeneratedAttention,
+) {
+    let total = with_sink(sinks, head, merged.extract(1usize), merged.extract(2usize), kernel.sinks);
+    write(out, next, CUBE_POS_Y as usize, head, i, merged.extract(0usize) / total, kernel.heads, kernel.feeds);
 }
 
 #[cube]
@@ -233,16 +243,7 @@ fn generated(
         let (own, i) = (at / size, at % size);
         let merged = merge(&parts, own * part, WAYS, i, stride, WAYS, size);
         if splits == 1 {
-            write(
-                out,
-                next,
-                row,
-                first_head + own,
-                i,
-                mean(sinks, first_head + own, merged, kernel.sinks),
-                spec,
-                kernel.feeds,
-            );
+            write_mean(out, next, sinks, first_head + own, i, merged, kernel);
         } else {
             let start = first_part + (own * kernel.most_splits + split) * part;
             partials[start + i] = merged.extract(0usize);
@@ -264,16 +265,7 @@ fn generated(
                 let (own, i) = (at / size, at % size);
                 let start = first_part + own * comptime!(kernel.most_splits * part);
                 let merged = merge(&*partials, start, splits, i, part, kernel.most_splits, size);
-                write(
-                    out,
-                    next,
-                    row,
-                    first_head + own,
-                    i,
-                    mean(sinks, first_head + own, merged, kernel.sinks),
-                    spec,
-                    kernel.feeds,
-                );
+                write_mean(out, next, sinks, first_head + own, i, merged, kernel);
             }
         }
     }
